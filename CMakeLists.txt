@@ -1,0 +1,40 @@
+cmake_minimum_required(VERSION 3.25)
+project(plait VERSION 0.1.0 LANGUAGES CXX)
+
+option(PLAIT_BUILD_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
+option(PLAIT_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(PLAIT_BUILD_PYTHON "Build the Python module" OFF)
+
+if(PROJECT_IS_TOP_LEVEL)
+  if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release)
+  endif()
+  set(CMAKE_CXX_STANDARD 20)
+  set(CMAKE_CXX_EXTENSIONS OFF)
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  # Kernels ask for more themselves. Elsewhere -O3 buys only build time and size.
+  set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+  add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+endif()
+
+find_package(hwy 1.0.3 REQUIRED)
+find_package(Threads REQUIRED)
+find_path(PLAIT_FMT_INCLUDE_DIR fmt/core.h REQUIRED)
+find_path(PLAIT_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+
+add_library(plait)
+add_library(plait::plait ALIAS plait)
+target_compile_features(plait PUBLIC cxx_std_20)
+set_target_properties(plait PROPERTIES POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
+target_include_directories(plait PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
+target_include_directories(plait SYSTEM PRIVATE ${PLAIT_FMT_INCLUDE_DIR} ${PLAIT_XXHASH_INCLUDE_DIR})
+target_link_libraries(plait PRIVATE hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
+# The fuser decides which products and sums are contracted, not the C++ compiler.
+target_compile_options(plait PRIVATE -ffp-contract=off -fno-math-errno -fno-semantic-interposition)
+
+file(GLOB_RECURSE plait_sources CONFIGURE_DEPENDS src/*.cpp)
+target_sources(plait PRIVATE ${plait_sources})
+
+if(PLAIT_BUILD_TESTS)
+  enable_testing()
+endif()

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace plait {
+namespace detail {
+class DeviceDriver;
+struct Access;
+}  // namespace detail
+
+/// Where arrays live and executables run.
+///
+/// - "cpu", the default.
+/// - "cuda" or "cuda:1": an NVIDIA GPU. Naming one that is not usable is an error that says why.
+/// - "auto": the first GPU if it is usable, else the CPU.
+/// - "reference": slow scalar code with no rewrites, for checking the others.
+/// - "cuda:sm_90": compiles for that architecture into the kernel cache, needs no GPU and cannot run.
+class Device {
+ public:
+  Device();
+  Device(const std::string& name);
+  Device(const char* name) : Device(std::string(name)) {}
+
+  /// The full name, such as "cuda:0". Never "auto".
+  const std::string& name() const;
+  /// The hardware, for people.
+  std::string description() const;
+  /// Whether the calling program can read this device's memory directly.
+  bool is_host() const;
+
+  bool operator==(const Device&) const = default;
+
+ private:
+  friend struct detail::Access;
+  detail::DeviceDriver* driver_;
+};
+
+/// The CPU, then each usable GPU.
+std::vector<Device> devices();
+
+}  // namespace plait

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+namespace plait {
+
+/// The type of an element.
+enum class DType : std::uint8_t { boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64 };
+using enum DType;
+
+/// Bytes in one element.
+std::size_t size_of(DType dtype);
+bool is_floating(DType dtype);
+bool is_integer(DType dtype);
+
+/// The short name, such as "f32".
+std::string to_string(DType dtype);
+/// NumPy's name, such as "float32".
+std::string numpy_name(DType dtype);
+/// Reads either name.
+DType parse_dtype(std::string_view name);
+
+/// A built-in number that has a `DType`.
+template <class T>
+concept Number = std::is_arithmetic_v<T> && sizeof(T) <= 8;
+
+template <Number T>
+constexpr DType dtype_of() {
+  if constexpr (std::is_same_v<std::remove_cv_t<T>, bool>) return boolean;
+  if constexpr (std::is_floating_point_v<T>) return sizeof(T) == 4 ? f32 : f64;
+  if constexpr (std::is_signed_v<T>)
+    return sizeof(T) == 1 ? i8 : sizeof(T) == 2 ? i16 : sizeof(T) == 4 ? i32 : i64;
+  return sizeof(T) == 1 ? u8 : sizeof(T) == 2 ? u16 : sizeof(T) == 4 ? u32 : u64;
+}
+
+}  // namespace plait

@@ -1,0 +1,122 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "plait/graph.hpp"
+
+namespace plait {
+namespace detail {
+class BindingState;
+class ExecutableState;
+}  // namespace detail
+
+/// Arrays by the name of an input, an output or a variable.
+using NamedArrays = std::map<std::string, Array, std::less<>>;
+/// A concrete shape for each input, by name. Inputs whose shape is fully known may be left out.
+using InputShapes = std::map<std::string, Shape, std::less<>>;
+
+/// The results of a run, on the executable's device, by position or by the name of the output tensor.
+class Outputs {
+ public:
+  Outputs() = default;
+
+  std::size_t size() const { return arrays_.size(); }
+  const Array& operator[](std::size_t position) const;
+  const Array& operator[](std::string_view name) const;
+  auto begin() const { return arrays_.begin(); }
+  auto end() const { return arrays_.end(); }
+
+ private:
+  friend struct detail::Access;
+  Outputs(std::vector<Array> arrays, std::shared_ptr<const std::vector<std::string>> names)
+      : arrays_(std::move(arrays)), names_(std::move(names)) {}
+
+  std::vector<Array> arrays_;
+  std::shared_ptr<const std::vector<std::string>> names_;
+};
+
+/// An output's position, or its name.
+using OutputKey = std::variant<int, std::string>;
+
+struct BindOptions {
+  NamedArrays inputs = {};
+  /// Outputs that are left out get arrays of the binding's own. An output may be bound to an input's array.
+  std::map<OutputKey, Array> outputs = {};
+  /// Each stands in for that variable in this binding alone.
+  NamedArrays variables = {};
+};
+
+/// An executable tied to arrays, with its own working memory. Use it from one thread at a time.
+class Binding {
+ public:
+  /// Reads the bound inputs as they are now and writes the bound outputs. Allocates nothing.
+  void run();
+  const Outputs& outputs() const;
+
+ private:
+  friend struct detail::Access;
+  explicit Binding(std::shared_ptr<detail::BindingState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<detail::BindingState> state_;
+};
+
+/// What an executable does for one set of input shapes.
+struct PlanSummary {
+  std::vector<ArrayDescriptor> outputs = {};
+  /// The working memory of one binding or run.
+  std::size_t arena_bytes = 0;
+  std::size_t step_count = 0;
+  /// The steps, for people. The form may change.
+  std::string text = {};
+};
+
+/// A compiled graph. It keeps a plan for each recent set of input shapes, and may run from many threads.
+class Executable {
+ public:
+  /// Runs once and waits. Feeds are not copied unless they are on another device or not contiguous.
+  Outputs run(const NamedArrays& feeds = {}) const;
+  Binding bind(const BindOptions& options) const;
+  /// Makes the plan and kernels for these shapes now, instead of in the first run.
+  PlanSummary specialize(const InputShapes& shapes = {}) const;
+
+  Graph graph() const;
+  /// The inputs that a run needs: those that the outputs or updates depend on.
+  const std::vector<Tensor>& inputs() const;
+  const std::vector<Tensor>& outputs() const;
+  Device device() const;
+
+ private:
+  friend struct detail::Access;
+  explicit Executable(std::shared_ptr<detail::ExecutableState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<detail::ExecutableState> state_;
+};
+
+struct CompileOptions {
+  /// Writes to perform on every run, from `assign`, `move_to` or an optimiser.
+  std::vector<Tensor> updates = {};
+  Device device = {};
+  /// The most CPU threads that a run uses; 0 for every core that the process may use.
+  int threads = 0;
+  /// Turns dropout on and makes batch norm use batch statistics. By default, whether `updates` holds an
+  /// optimiser's writes.
+  std::optional<bool> training = {};
+  /// Input shapes to plan for at once. Fully known inputs imply one entry.
+  std::vector<InputShapes> shapes = {};
+  /// False lets a back end trade repeatable bits for speed.
+  bool deterministic = true;
+  /// Lets a GPU round the operands of `f32` matrix products to TF32.
+  bool allow_tf32 = false;
+  /// The most plans kept; the one least recently used goes first.
+  int max_plans = 64;
+};
+
+Executable compile(const std::vector<Tensor>& outputs, const CompileOptions& options = {});
+
+}  // namespace plait

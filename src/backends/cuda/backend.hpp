@@ -1,0 +1,16 @@
+#pragma once
+
+#include "compiler/backend.hpp"
+
+namespace plait::detail::cuda {
+
+/// The number of GPUs that Plait can use; 0, with no error, when the driver or NVRTC is missing.
+int usable_device_count();
+/// The driver of "cuda:<ordinal>". Throws an error that says why when that GPU is not usable.
+DeviceDriver& driver(int ordinal);
+/// The driver of "cuda:sm_<architecture>". Its back end compiles kernels; allocating and running are errors.
+DeviceDriver& compile_only_driver(int architecture);
+/// `device` is one of the above.
+std::unique_ptr<Backend> make_backend(DeviceDriver& device, const BackendOptions& options);
+
+}  // namespace plait::detail::cuda

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "compiler/backend.hpp"
+
+namespace plait::detail {
+
+/// The part of a user's graph that some outputs and updates need, copied so that plans can be made from any
+/// thread while the user builds on.
+struct Source {
+  struct Input {
+    std::string name;
+    TensorType type;
+    /// Whether its contents decide a shape, as a fed `k` does, so that they belong in a plan's key.
+    bool decides_shape = false;
+  };
+
+  std::shared_ptr<GraphData> graph;
+  /// In the order they were made.
+  std::vector<Input> inputs;
+  std::vector<Value> outputs;
+  std::vector<Value> updates;
+  /// Every variable that is read or written.
+  std::vector<std::shared_ptr<Variable>> variables;
+  bool training = false;
+};
+
+/// The most elements in an input that decides a shape.
+inline constexpr int64_t max_shape_input_size = 64;
+
+/// Checks that the tensors are defined and of one graph, and that `updates` are writes. There must be at
+/// least one.
+Source capture(const std::vector<Tensor>& outputs, const std::vector<Tensor>& updates,
+               std::optional<bool> training);
+
+/// What one plan is for. The first two lists follow `Source::inputs`.
+struct Specialization {
+  /// They agree with the declared types, and with each other on named lengths.
+  std::vector<Shape> shapes;
+  /// The host contents of each input that decides a shape; nothing for the others.
+  std::vector<std::optional<Array>> contents;
+  /// Variables that a binding replaces, which nothing may be prepared from.
+  std::vector<const Variable*> bound_variables;
+};
+
+/// Computes the results of a primitive node from dense host operands.
+using Evaluator = std::function<std::vector<Array>(const Node& node, const std::vector<Array>& operands)>;
+
+/// The whole pipeline. Pure, so any number of threads may call it on one source.
+Program make_program(const Source& source, const Specialization& specialization, const Target& target,
+                     const Evaluator& evaluate);
+
+}  // namespace plait::detail

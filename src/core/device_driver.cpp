@@ -1,0 +1,135 @@
+#include "core/device_driver.hpp"
+
+#include <sys/mman.h>
+
+#include <bit>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+
+#include "core/text.hpp"
+#include "plait/device.hpp"
+
+namespace plait {
+
+Device::Device() : driver_(&detail::host_driver()) {}
+const std::string& Device::name() const { return driver_->name(); }
+std::string Device::description() const { return driver_->description(); }
+bool Device::is_host() const { return driver_->is_host(); }
+
+namespace detail {
+namespace {
+
+constexpr std::size_t cache_line = 64;
+constexpr std::size_t huge_page = std::size_t{2} << 20;
+
+/// Sixteen sizes an octave, so that nearby shapes share blocks and at most 6% is wasted.
+std::size_t size_class(std::size_t bytes) {
+  const std::size_t step = std::max(std::bit_floor(bytes) / 16, cache_line);
+  return std::max((bytes + step - 1) / step, std::size_t{1}) * step;
+}
+
+template <std::size_t element_size>
+void copy_axis(const StridedCopy& copy, std::size_t axis, std::byte* destination, const std::byte* source) {
+  const int64_t to_step = copy.destination_strides[axis] * int64_t{element_size};
+  const int64_t from_step = copy.source_strides[axis] * int64_t{element_size};
+  const int64_t count = copy.shape[axis];
+  if (axis + 1 < copy.shape.size()) {
+    for (int64_t i = 0; i < count; ++i) {
+      copy_axis<element_size>(copy, axis + 1, destination + i * to_step, source + i * from_step);
+    }
+  } else if (to_step == element_size && from_step == element_size) {
+    std::memcpy(destination, source, count * element_size);
+  } else {
+    for (int64_t i = 0; i < count; ++i)
+      std::memcpy(destination + i * to_step, source + i * from_step, element_size);
+  }
+}
+
+}  // namespace
+
+bool DeviceDriver::is_worth_keeping(std::size_t bytes) const {
+  return bytes <= cache_limit_ && (!is_host_ || bytes >= (128 << 10));
+}
+
+std::byte* DeviceDriver::allocate(std::size_t bytes) {
+  const std::size_t size = size_class(bytes);
+  if (is_worth_keeping(size)) {
+    const std::scoped_lock lock(mutex_);
+    if (const auto entry = cached_.extract(size)) {
+      cached_bytes_ -= size;
+      return entry.mapped();
+    }
+  }
+  if (std::byte* block = allocate_block(size)) return block;
+  const std::scoped_lock lock(mutex_);
+  trim_to(0);
+  if (std::byte* block = allocate_block(size)) return block;
+  fail("out of memory: could not allocate {} bytes on {}", bytes, name_);
+}
+
+void DeviceDriver::release(std::byte* block, std::size_t bytes) noexcept {
+  const std::size_t size = size_class(bytes);
+  if (!is_worth_keeping(size)) return free_block(block);
+  const std::scoped_lock lock(mutex_);
+  trim_to(cache_limit_ - size);
+  try {
+    cached_.emplace(size, block);
+    cached_bytes_ += size;
+  } catch (const std::bad_alloc&) {
+    free_block(block);
+  }
+}
+
+void DeviceDriver::trim_to(std::size_t bytes) noexcept {
+  while (cached_bytes_ > bytes) {
+    const auto largest = cached_.extract(std::prev(cached_.end()));
+    cached_bytes_ -= largest.key();
+    free_block(largest.mapped());
+  }
+}
+
+HostDriver::HostDriver(std::string name) : DeviceDriver(std::move(name), true, std::size_t{256} << 20) {}
+
+std::string HostDriver::description() const {
+  std::ifstream processors("/proc/cpuinfo");
+  for (std::string line; std::getline(processors, line);) {
+    if (line.starts_with("model name")) return line.substr(std::min(line.find(':') + 2, line.size()));
+  }
+  return "CPU";
+}
+
+void HostDriver::clear(std::byte* block, std::size_t bytes) { std::memset(block, 0, bytes); }
+
+void HostDriver::copy_bytes(std::byte* destination, const std::byte* source, std::size_t bytes) {
+  std::memcpy(destination, source, bytes);
+}
+
+void HostDriver::copy_strided(const StridedCopy& copy) {
+  if (copy.shape.empty()) return copy_bytes(copy.destination, copy.source, copy.element_size);
+  switch (copy.element_size) {
+    case 1: return copy_axis<1>(copy, 0, copy.destination, copy.source);
+    case 2: return copy_axis<2>(copy, 0, copy.destination, copy.source);
+    case 4: return copy_axis<4>(copy, 0, copy.destination, copy.source);
+    default: return copy_axis<8>(copy, 0, copy.destination, copy.source);
+  }
+}
+
+std::byte* HostDriver::allocate_block(std::size_t bytes) {
+  void* block = nullptr;
+  if (posix_memalign(&block, bytes >= huge_page ? huge_page : cache_line, bytes) != 0) return nullptr;
+#ifdef MADV_HUGEPAGE
+  if (bytes >= huge_page) madvise(block, bytes, MADV_HUGEPAGE);
+#endif
+  return static_cast<std::byte*>(block);
+}
+
+void HostDriver::free_block(std::byte* block) noexcept { std::free(block); }
+
+HostDriver& host_driver() {
+  static auto* const driver = new HostDriver("cpu");
+  return *driver;
+}
+
+}  // namespace detail
+}  // namespace plait

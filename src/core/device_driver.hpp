@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <mutex>
+#include <span>
+#include <string>
+
+#include "core/shapes.hpp"
+
+namespace plait::detail {
+
+/// A copy between two layouts of one shape, which do not overlap. Strides count elements.
+struct StridedCopy {
+  std::byte* destination;
+  const std::byte* source;
+  std::size_t element_size;
+  std::span<const int64_t> shape;
+  std::span<const int64_t> destination_strides;
+  std::span<const int64_t> source_strides;
+};
+
+/// The memory of one device. Drivers live until the process ends, and every call blocks until it is done.
+class DeviceDriver {
+ public:
+  DeviceDriver(std::string name, bool is_host, std::size_t cache_limit)
+      : name_(std::move(name)), is_host_(is_host), cache_limit_(cache_limit) {}
+  virtual ~DeviceDriver() = default;
+
+  const std::string& name() const { return name_; }
+  bool is_host() const { return is_host_; }
+  bool shares_memory_with(const DeviceDriver& other) const {
+    return this == &other || (is_host_ && other.is_host_);
+  }
+  virtual std::string description() const = 0;
+
+  /// Large blocks are kept after `release`: fresh pages, or a GPU allocation, can cost more than a whole run.
+  std::byte* allocate(std::size_t bytes);
+  void release(std::byte* block, std::size_t bytes) noexcept;
+
+  virtual void clear(std::byte* block, std::size_t bytes) = 0;
+  /// Either side may be on the host.
+  virtual void copy_bytes(std::byte* destination, const std::byte* source, std::size_t bytes) = 0;
+  /// Both sides are on this device.
+  virtual void copy_strided(const StridedCopy& copy) = 0;
+
+ private:
+  /// Null when the device is full.
+  virtual std::byte* allocate_block(std::size_t bytes) = 0;
+  virtual void free_block(std::byte* block) noexcept = 0;
+  bool is_worth_keeping(std::size_t bytes) const;
+  void trim_to(std::size_t bytes) noexcept;
+
+  std::string name_;
+  bool is_host_;
+  std::size_t cache_limit_;
+  std::mutex mutex_;
+  std::multimap<std::size_t, std::byte*> cached_;
+  std::size_t cached_bytes_ = 0;
+};
+
+/// Ordinary memory, which the CPU and reference back ends share.
+class HostDriver final : public DeviceDriver {
+ public:
+  explicit HostDriver(std::string name);
+
+  std::string description() const override;
+  void clear(std::byte* block, std::size_t bytes) override;
+  void copy_bytes(std::byte* destination, const std::byte* source, std::size_t bytes) override;
+  void copy_strided(const StridedCopy& copy) override;
+
+ private:
+  std::byte* allocate_block(std::size_t bytes) override;
+  void free_block(std::byte* block) noexcept override;
+};
+
+/// The driver of the device "cpu".
+HostDriver& host_driver();
+
+}  // namespace plait::detail

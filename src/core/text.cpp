@@ -1,0 +1,41 @@
+#define FMT_HEADER_ONLY
+#define XXH_INLINE_ALL
+#include "core/text.hpp"
+
+#include <fmt/format.h>
+#include <xxhash.h>
+
+namespace plait {
+namespace {
+thread_local const Site* outermost_site = nullptr;
+}
+
+SiteScope::SiteScope(Site site) : site_(site) {
+  if (outermost_site == nullptr) outermost_site = &site_;
+}
+
+SiteScope::~SiteScope() {
+  if (outermost_site == &site_) outermost_site = nullptr;
+}
+
+namespace detail {
+
+std::string format_arguments(std::string_view pattern, fmt::format_args arguments) {
+  return fmt::vformat(pattern, arguments);
+}
+
+std::string quote(std::string_view text) { return fmt::format("{:?}", text); }
+
+std::string digest(std::string_view bytes) {
+  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+std::string describe_site(const Site& site) {
+  const Site& chosen = outermost_site != nullptr ? *outermost_site : site;
+  const std::string_view path = chosen.file;
+  return fmt::format("{}:{}", path.substr(path.find_last_of("/\\") + 1), chosen.line);
+}
+
+}  // namespace detail
+}  // namespace plait
