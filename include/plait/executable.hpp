@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "plait/graph.hpp"
@@ -15,6 +16,9 @@ namespace detail {
 class BindingState;
 class ExecutableState;
 }  // namespace detail
+
+class Run;
+struct RunOptions;
 
 /// Arrays by the name of an input, an output or a variable.
 using NamedArrays = std::map<std::string, Array, std::less<>>;
@@ -43,11 +47,13 @@ class Outputs {
 
 /// An output's position, or its name.
 using OutputKey = std::variant<int, std::string>;
+/// Arrays that receive results. One may be, or overlap, an input's array.
+using OutputArrays = std::map<OutputKey, Array>;
 
 struct BindOptions {
   NamedArrays inputs = {};
-  /// Outputs that are left out get arrays of the binding's own. An output may be bound to an input's array.
-  std::map<OutputKey, Array> outputs = {};
+  /// Outputs that are left out get arrays of the binding's own.
+  OutputArrays outputs = {};
   /// Each stands in for that variable in this binding alone.
   NamedArrays variables = {};
 };
@@ -80,10 +86,18 @@ struct PlanSummary {
 class Executable {
  public:
   /// Runs once and waits. Feeds are not copied unless they are on another device or not contiguous.
-  Outputs run(const NamedArrays& feeds = {}) const;
+  /// Results that `outputs` leaves out get new arrays.
+  Outputs run(const NamedArrays& feeds = {}, const OutputArrays& outputs = {}) const;
+  /// Checks the feeds and returns at once; the run happens on a queue. See plait/queue.hpp.
+  Run run_async(const NamedArrays& feeds, const RunOptions& options) const;
+  Run run_async(const NamedArrays& feeds = {}) const;
   Binding bind(const BindOptions& options) const;
   /// Makes the plan and kernels for these shapes now, instead of in the first run.
   PlanSummary specialize(const InputShapes& shapes = {}) const;
+  /// Waits for a compilation that was started with `wait_for_completion = false`, and throws its error.
+  void wait_until_compiled() const;
+  /// The number of plans that are kept now.
+  std::size_t plan_count() const;
 
   Graph graph() const;
   /// The inputs that a run needs: those that the outputs or updates depend on.
@@ -115,6 +129,14 @@ struct CompileOptions {
   bool allow_tf32 = false;
   /// The most plans kept; the one least recently used goes first.
   int max_plans = 64;
+  /// False makes `compile` return at once. Runs wait for the compilation.
+  bool wait_for_completion = true;
+  /// Called exactly once, when the plans for `shapes` are ready or have failed. Arguments that leave no
+  /// executable to pass, such as tensors of two graphs, are thrown by `compile` instead.
+  std::function<void(const Executable& executable, const std::optional<Error>& error)> on_compiled = {};
+  /// Runs the task that compiles and calls `on_compiled`. By default the caller does, or a new thread if the
+  /// caller does not wait.
+  std::function<void(std::function<void()> task)> executor = {};
 };
 
 Executable compile(const std::vector<Tensor>& outputs, const CompileOptions& options = {});

@@ -2,7 +2,11 @@
 
 #include "plait/array.hpp"
 #include "plait/device.hpp"
+#include "plait/event.hpp"
 #include "plait/executable.hpp"
 #include "plait/graph.hpp"
+#include "plait/nn.hpp"
 #include "plait/ops.hpp"
+#include "plait/optim.hpp"
+#include "plait/queue.hpp"
 #include "plait/tensor.hpp"

@@ -1,0 +1,4 @@
+#pragma once
+
+#include "plait/nn/layer.hpp"
+#include "plait/nn/layers.hpp"

@@ -1,0 +1,179 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "plait/nn/layer.hpp"
+#include "plait/ops/convolution.hpp"
+#include "plait/ops/recurrent.hpp"
+
+// Parameters take the input's type and start as PyTorch's do.
+namespace plait::nn {
+
+struct DenseOptions {
+  bool bias = true;
+  std::string name = "dense";
+};
+
+/// `x @ weight' + bias` over the last axis. "weight" is `[units, inputs]`.
+class Dense : public Layer {
+ public:
+  explicit Dense(std::int64_t units, DenseOptions options = {});
+
+ protected:
+  Tensor forward(const Tensor& x) const override;
+
+ private:
+  std::int64_t units_;
+  DenseOptions options_;
+};
+
+/// See `plait::ConvolutionOptions`.
+struct ConvolutionOptions {
+  std::vector<std::int64_t> kernel = {3};
+  std::vector<std::int64_t> strides = {1};
+  std::vector<std::int64_t> dilations = {1};
+  std::vector<std::int64_t> padding = {0};
+  std::vector<std::int64_t> padding_end = {};
+  PaddingStyle padding_style = PaddingStyle::explicit_padding;
+  std::int64_t groups = 1;
+  std::optional<Layout> layout = {};
+  bool bias = true;
+  std::string name = "convolution";
+};
+
+/// Convolves over as many spatial axes as the input has. "weight" is `[channels, inputs / groups,
+/// kernel...]`.
+class Convolution : public Layer {
+ public:
+  explicit Convolution(std::int64_t channels, ConvolutionOptions options = {});
+
+ protected:
+  Tensor forward(const Tensor& x) const override;
+
+ private:
+  std::int64_t channels_;
+  ConvolutionOptions options_;
+};
+
+/// See `plait::GruOptions`. The defaults here give PyTorch's cell.
+struct GruOptions {
+  bool reverse = false;
+  bool bidirectional = false;
+  bool reset_gate_first = true;
+  bool reset_after = true;
+  bool flip_z = false;
+  GateActivation update_activation = GateActivation::sigmoid;
+  GateActivation reset_activation = GateActivation::sigmoid;
+  GateActivation output_activation = GateActivation::tanh;
+  bool bias = true;
+  std::string name = "gru";
+};
+
+/// The optional inputs of one application of a `Gru`. See `plait::GruOptions`.
+struct GruInputs {
+  Tensor init_state = {};
+  Tensor mask = {};
+  Tensor lengths = {};
+};
+
+/// A gated recurrent unit over `[T,N,I]`, with "input_weight", "recurrent_weight", "bias" and, with
+/// `reset_after`, "secondary_bias". As a stage of a `Sequential` it gives `GruResult::output`.
+class Gru : public Layer {
+ public:
+  explicit Gru(std::int64_t units, GruOptions options = {});
+
+  GruResult operator()(const Tensor& x, const GruInputs& inputs = {}, Site = {}) const;
+
+ protected:
+  Tensor forward(const Tensor& x) const override;
+
+ private:
+  GruResult recur(const Tensor& x, const GruInputs& inputs) const;
+
+  std::int64_t units_;
+  GruOptions options_;
+};
+
+struct EmbeddingOptions {
+  DType dtype = f32;
+  std::string name = "embedding";
+};
+
+/// The rows of "weight", `[count, width]`, that the input's integers name.
+class Embedding : public Layer {
+ public:
+  Embedding(std::int64_t count, std::int64_t width, EmbeddingOptions options = {});
+
+ protected:
+  Tensor forward(const Tensor& x) const override;
+
+ private:
+  ArrayDescriptor table_;
+};
+
+struct LayerNormOptions {
+  double epsilon = 1e-5;
+  /// Whether it has "scale" and "bias".
+  bool affine = true;
+  std::string name = "layer_norm";
+};
+
+/// `layer_norm` over the last axis.
+class LayerNorm : public Layer {
+ public:
+  explicit LayerNorm(LayerNormOptions options = {});
+
+ protected:
+  Tensor forward(const Tensor& x) const override;
+
+ private:
+  LayerNormOptions options_;
+};
+
+struct BatchNormOptions {
+  double momentum = 0.1;
+  double epsilon = 1e-5;
+  /// Whether it has "scale" and "bias".
+  bool affine = true;
+  std::optional<Layout> layout = {};
+  std::string name = "batch_norm";
+};
+
+/// `batch_norm`, with the state "running_mean" and "running_variance".
+class BatchNorm : public Layer {
+ public:
+  explicit BatchNorm(BatchNormOptions options = {});
+
+ protected:
+  Tensor forward(const Tensor& x) const override;
+
+ private:
+  BatchNormOptions options_;
+};
+
+/// `dropout`: active only in executables compiled for training.
+class Dropout : public Model {
+ public:
+  explicit Dropout(double rate = 0.5);
+};
+
+/// `max_pool_2d`.
+class MaxPool : public Model {
+ public:
+  explicit MaxPool(const PoolOptions& options = {});
+};
+
+/// `average_pool_2d`.
+class AveragePool : public Model {
+ public:
+  explicit AveragePool(const PoolOptions& options = {});
+};
+
+/// Merges every axis but the first.
+class Flatten : public Model {
+ public:
+  Flatten();
+};
+
+}  // namespace plait::nn
