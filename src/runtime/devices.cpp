@@ -1,0 +1,62 @@
+#include "runtime/devices.hpp"
+
+#include <charconv>
+
+#include "backends/cpu/backend.hpp"
+#include "backends/cuda/backend.hpp"
+#include "backends/reference/backend.hpp"
+
+namespace plait {
+
+using namespace detail;
+
+namespace {
+
+constexpr std::string_view architecture_prefix = "cuda:sm_";
+
+std::optional<int> number_after(std::string_view prefix, std::string_view name) {
+  if (!name.starts_with(prefix)) return std::nullopt;
+  const char* last = name.data() + name.size();
+  int number = 0;
+  const auto [end, error] = std::from_chars(name.data() + prefix.size(), last, number);
+  return error == std::errc() && end == last && number >= 0 ? std::optional(number) : std::nullopt;
+}
+
+DeviceDriver& find_driver(std::string_view name) {
+  if (name == "cpu") return host_driver();
+  if (name == "reference") return reference::driver();
+  if (name == "auto") return cuda::usable_device_count() > 0 ? cuda::driver(0) : host_driver();
+  if (name == "cuda") return cuda::driver(0);
+  if (const auto ordinal = number_after("cuda:", name)) return cuda::driver(*ordinal);
+  if (const auto architecture = number_after(architecture_prefix, name)) {
+    return cuda::compile_only_driver(*architecture);
+  }
+  fail(R"(unknown device {}: use "cpu", "cuda", "cuda:<number>", "auto" or "reference")", quote(name));
+}
+
+}  // namespace
+
+Device::Device(const std::string& name) : driver_(&find_driver(name)) {}
+
+std::vector<Device> devices() {
+  std::vector<Device> found = {Device()};
+  for (int ordinal = 0; ordinal < cuda::usable_device_count(); ++ordinal) {
+    found.push_back(Access::device(cuda::driver(ordinal)));
+  }
+  return found;
+}
+
+namespace detail {
+
+std::unique_ptr<Backend> make_backend(const Device& device, BackendOptions options) {
+  if (options.threads == 0) options.threads = cpu::available_threads();
+  DeviceDriver& driver = Access::driver(device);
+  if (&driver == &host_driver()) return cpu::make_backend(options);
+  if (&driver == &reference::driver()) return reference::make_backend();
+  return cuda::make_backend(driver, options);
+}
+
+bool can_run(const Device& device) { return !device.name().starts_with(architecture_prefix); }
+
+}  // namespace detail
+}  // namespace plait

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "compiler/backend.hpp"
+
+namespace plait::detail {
+
+/// `options.threads` may be 0 here, for every core that the process may use.
+std::unique_ptr<Backend> make_backend(const Device& device, BackendOptions options);
+/// False for a device that only compiles.
+bool can_run(const Device& device);
+
+}  // namespace plait::detail

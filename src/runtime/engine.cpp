@@ -1,0 +1,116 @@
+#include "runtime/engine.hpp"
+
+#include "backends/reference/backend.hpp"
+#include "runtime/attempt.hpp"
+#include "runtime/devices.hpp"
+#include "runtime/invocation.hpp"
+
+namespace plait::detail {
+namespace {
+
+std::shared_ptr<const Processor> make_processor(const CompileOptions& options) {
+  if (options.threads < 0) fail("compile: threads must be 0 or more, got {}", options.threads);
+  const BackendOptions wanted{options.threads, options.deterministic, options.allow_tf32};
+  return std::make_shared<const Processor>(Processor{options.device, make_backend(options.device, wanted)});
+}
+
+std::size_t plan_capacity(const CompileOptions& options) {
+  if (options.max_plans < 1) fail("compile: max_plans must be 1 or more, got {}", options.max_plans);
+  return options.max_plans;
+}
+
+}  // namespace
+
+Engine::Engine(const std::vector<Tensor>& outputs, const CompileOptions& options)
+    : source_(capture(outputs, options.updates, options.training)),
+      graph_((outputs.empty() ? options.updates : outputs).front().graph()),
+      outputs_(outputs),
+      signature_(source_, graph_, outputs),
+      weights_(make_processor(options)),
+      plans_(plan_capacity(options)) {
+  for (const Source::Input& input : source_.inputs) inputs_.push_back(graph_.tensor(input.name));
+}
+
+void Engine::compile(std::vector<InputShapes> shapes) {
+  finish_compiling(attempt([&] {
+    if (shapes.empty() && signature_.is_static()) shapes.emplace_back();
+    for (const InputShapes& entry : shapes) plan_ahead(entry);
+  }));
+}
+
+void Engine::finish_compiling(std::optional<Error> error) {
+  compilation_error_ = std::move(error);
+  compiled_.signal(1);
+}
+
+const std::optional<Error>& Engine::compilation_error() const {
+  compiled_.wait(1);
+  return compilation_error_;
+}
+
+std::shared_ptr<const Plan> Engine::specialize(const InputShapes& shapes) {
+  compiled_.wait(1);
+  return plan_ahead(shapes);
+}
+
+std::shared_ptr<const Plan> Engine::plan_ahead(const InputShapes& shapes) {
+  Specialization specialization{signature_.check(shapes)};
+  specialization.contents.resize(source_.inputs.size());
+  PlanCache::Key key;
+  for (const Shape& shape : specialization.shapes) key.insert(key.end(), shape.begin(), shape.end());
+  std::shared_ptr<const Plan> plan = find_or_make(key, specialization);
+  if (can_run(device())) plan->warm_up();
+  return plan;
+}
+
+std::shared_ptr<const Plan> Engine::plan_for(const Arguments& arguments) {
+  compiled_.wait(1);
+  // Ranks are fixed and shapes give the size of contents, so the parts of a key need no separators.
+  PlanCache::Key key;
+  key.reserve(max_rank);
+  Specialization specialization;
+  for (std::size_t index = 0; index < arguments.inputs.size(); ++index) {
+    const Array& input = arguments.inputs[index];
+    key.insert(key.end(), input.shape().begin(), input.shape().end());
+    if (!source_.inputs[index].decides_shape) continue;
+    if (input.size() > max_shape_input_size) {
+      fail("input {} decides a shape, so it may have at most {} elements, got {}",
+           quote(source_.inputs[index].name), max_shape_input_size, input.descriptor());
+    }
+    const Array contents = input.to(Device()).copy();
+    key.insert(key.end(), reinterpret_cast<const std::uint8_t*>(contents.data()),
+               reinterpret_cast<const std::uint8_t*>(contents.data()) + contents.resource_size());
+    specialization.contents.resize(index);
+    specialization.contents.emplace_back(contents);
+  }
+  for (const Arguments::BoundVariable& bound : arguments.variables) {
+    key.push_back(reinterpret_cast<std::intptr_t>(bound.variable));
+    specialization.bound_variables.push_back(bound.variable);
+  }
+  if (std::shared_ptr<const Plan> plan = plans_.find(key)) return plan;
+
+  for (const Array& input : arguments.inputs) specialization.shapes.push_back(input.shape());
+  specialization.contents.resize(arguments.inputs.size());
+  return find_or_make(key, specialization);
+}
+
+std::shared_ptr<const Plan> Engine::find_or_make(const PlanCache::Key& key,
+                                                 const Specialization& specialization) {
+  return plans_.find_or_make(key, [&] {
+    Program program =
+        make_program(source_, specialization, *weights_.processor()->backend, reference::evaluate);
+    return std::make_shared<const Plan>(std::make_shared<const Program>(std::move(program)), weights_,
+                                        specialization.bound_variables);
+  });
+}
+
+Outputs Engine::run(Arguments arguments) {
+  const std::shared_ptr<const Plan> plan = plan_for(arguments);
+  const Pool<Frame>::Loan frame(plan->frames());
+  const Pool<Arena>::Loan arena(arenas_);
+  Invocation invocation(*plan, signature_, std::move(arguments), *frame, *arena);
+  invocation.run();
+  return std::move(invocation.outputs());
+}
+
+}  // namespace plait::detail

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "plait/event.hpp"
+#include "runtime/plan_cache.hpp"
+#include "runtime/signature.hpp"
+#include "runtime/weights.hpp"
+
+namespace plait::detail {
+
+/// An executable without its queue, so that queued runs can keep it alive: it makes plans and runs them.
+class Engine {
+ public:
+  Engine(const std::vector<Tensor>& outputs, const CompileOptions& options);
+
+  const Graph& graph() const { return graph_; }
+  const std::vector<Tensor>& inputs() const { return inputs_; }
+  const std::vector<Tensor>& outputs() const { return outputs_; }
+  const Device& device() const { return weights_.processor()->device; }
+  const Signature& signature() const { return signature_; }
+  std::size_t plan_count() const { return plans_.size(); }
+
+  /// Makes the first plans, and keeps their error. Everything below waits for this or for `finish_compiling`.
+  void compile(std::vector<InputShapes> shapes);
+  void finish_compiling(std::optional<Error> error);
+  /// Waits, and gives the error of the compilation.
+  const std::optional<Error>& compilation_error() const;
+
+  std::shared_ptr<const Plan> specialize(const InputShapes& shapes);
+  /// Reads the inputs that decide a shape.
+  std::shared_ptr<const Plan> plan_for(const Arguments& arguments);
+  Outputs run(Arguments arguments);
+
+ private:
+  std::shared_ptr<const Plan> plan_ahead(const InputShapes& shapes);
+  std::shared_ptr<const Plan> find_or_make(const PlanCache::Key& key, const Specialization& specialization);
+
+  Source source_;
+  Graph graph_;
+  std::vector<Tensor> inputs_;
+  std::vector<Tensor> outputs_;
+  Signature signature_;
+  WeightStore weights_;
+  PlanCache plans_;
+  Pool<Arena> arenas_;
+  Event compiled_;
+  std::optional<Error> compilation_error_;
+};
+
+}  // namespace plait::detail

@@ -1,0 +1,120 @@
+#include <atomic>
+#include <thread>
+
+#include "runtime/attempt.hpp"
+#include "runtime/executable_state.hpp"
+
+namespace plait {
+
+using namespace detail;
+
+namespace {
+
+/// The task that an executor is given. Whether the executor calls it once, twice or never, the compilation
+/// ends once and its handler is told.
+class Compilation {
+ public:
+  /// What the caller of `compile` keeps. It does not keep the task alive.
+  struct Outcome {
+    Event done;
+    std::optional<Error> handler_error;
+  };
+
+  Compilation(Executable executable, const CompileOptions& options, std::shared_ptr<Outcome> outcome)
+      : executable_(std::move(executable)),
+        shapes_(options.shapes),
+        handler_(options.on_compiled),
+        outcome_(std::move(outcome)) {}
+  ~Compilation() { abandon(Error("compile: the executor dropped its task without running it")); }
+  Compilation(const Compilation&) = delete;
+  Compilation& operator=(const Compilation&) = delete;
+
+  void run() {
+    if (is_taken_.exchange(true)) return;
+    engine().compile(std::move(shapes_));
+    report();
+  }
+
+  void abandon(const Error& error) {
+    if (is_taken_.exchange(true)) return;
+    engine().finish_compiling(error);
+    report();
+  }
+
+ private:
+  Engine& engine() const { return *Access::state(executable_)->engine; }
+
+  void report() {
+    // Moved out, so that an executor that holds on to the task holds on to nothing of the caller's.
+    outcome_->handler_error = attempt([&] {
+      const std::optional<Error> error = engine().compilation_error();
+      const Executable executable = std::move(executable_);
+      if (const auto handler = std::exchange(handler_, nullptr)) handler(executable, error);
+    });
+    outcome_->done.signal(1);
+  }
+
+  Executable executable_;
+  std::vector<InputShapes> shapes_;
+  decltype(CompileOptions::on_compiled) handler_;
+  std::shared_ptr<Outcome> outcome_;
+  std::atomic<bool> is_taken_ = false;
+};
+
+void start(const std::shared_ptr<Compilation>& compilation, const CompileOptions& options) {
+  const std::function<void()> task = [compilation] { compilation->run(); };
+  const std::optional<Error> error = attempt([&] {
+    if (options.executor) return options.executor(task);
+    if (options.wait_for_completion) return task();
+    std::thread(task).detach();
+  });
+  if (error) compilation->abandon(Error(format("compile: could not start the task: {}", error->what())));
+}
+
+}  // namespace
+
+Executable compile(const std::vector<Tensor>& outputs, const CompileOptions& options) {
+  auto executable = Access::make<Executable>(std::make_shared<ExecutableState>(
+      ExecutableState{std::make_shared<Engine>(outputs, options), Queue()}));
+  const auto outcome = std::make_shared<Compilation::Outcome>();
+  start(std::make_shared<Compilation>(executable, options, outcome), options);
+  if (options.wait_for_completion) {
+    outcome->done.wait(1);
+    executable.wait_until_compiled();
+    if (const std::optional<Error>& error = outcome->handler_error) throw Error(*error);
+  }
+  return executable;
+}
+
+Outputs Executable::run(const NamedArrays& feeds, const OutputArrays& outputs) const {
+  Engine& engine = *state_->engine;
+  return engine.run(engine.signature().check(feeds, outputs, {}));
+}
+
+PlanSummary Executable::specialize(const InputShapes& shapes) const {
+  const std::shared_ptr<const Plan> plan = state_->engine->specialize(shapes);
+  const Program& program = plan->program();
+  return {program.outputs, program.arena_bytes, program.steps.size(), to_string(program)};
+}
+
+void Executable::wait_until_compiled() const {
+  if (const std::optional<Error>& error = state_->engine->compilation_error()) throw Error(*error);
+}
+
+std::size_t Executable::plan_count() const { return state_->engine->plan_count(); }
+Graph Executable::graph() const { return state_->engine->graph(); }
+const std::vector<Tensor>& Executable::inputs() const { return state_->engine->inputs(); }
+const std::vector<Tensor>& Executable::outputs() const { return state_->engine->outputs(); }
+Device Executable::device() const { return state_->engine->device(); }
+
+const Array& Outputs::operator[](std::size_t position) const {
+  if (position >= size()) fail("there is no output {}: the run gave {}", position, size());
+  return arrays_[position];
+}
+
+const Array& Outputs::operator[](std::string_view name) const {
+  if (names_ == nullptr) fail("there is no output {}: the run gave 0", quote(name));
+  return arrays_[find_output(*names_, name)];
+}
+
+}  // namespace plait

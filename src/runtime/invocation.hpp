@@ -1,0 +1,45 @@
+#pragma once
+
+#include "runtime/plan.hpp"
+#include "runtime/signature.hpp"
+
+namespace plait::detail {
+
+/// Copies between two fixed arrays of one type and shape, any number of times, with no allocation.
+class Transfer {
+ public:
+  Transfer(Array source, Array destination);
+
+  void run() const;
+
+ private:
+  Array source_;
+  Array destination_;
+  /// Only dense arrays cross between devices, so a strided one stops here, on its own device.
+  std::optional<Array> stop_;
+};
+
+/// A plan tied to arrays. Kernels use an array in place where they can. One that is strided, misaligned, on
+/// another device or aliased is staged: copied through a dense stand-in at the end of the arena.
+class Invocation {
+ public:
+  /// `plan`, `frame` and `arena` must outlive it, and be left to it meanwhile.
+  Invocation(const Plan& plan, const Signature& signature, Arguments arguments, Frame& frame, Arena& arena);
+
+  void run() const;
+  Outputs& outputs() { return outputs_; }
+
+ private:
+  struct Port;
+  std::vector<Port> list_ports() const;
+  void choose_staging(std::vector<Port>& ports) const;
+
+  const Plan& plan_;
+  Frame& frame_;
+  Arguments arguments_;
+  Outputs outputs_;
+  std::vector<Transfer> before_;
+  std::vector<Transfer> after_;
+};
+
+}  // namespace plait::detail

@@ -1,0 +1,116 @@
+#include "runtime/plan.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "runtime/weights.hpp"
+
+namespace plait::detail {
+namespace {
+
+class VariableLocks {
+ public:
+  explicit VariableLocks(std::span<const Plan::SharedVariable> variables) : variables_(variables) {
+    for (const Plan::SharedVariable& used : variables_) {
+      used.is_written ? used.variable->lock().lock() : used.variable->lock().lock_shared();
+    }
+  }
+  ~VariableLocks() {
+    for (const Plan::SharedVariable& used : variables_) {
+      used.is_written ? used.variable->lock().unlock() : used.variable->lock().unlock_shared();
+    }
+  }
+  VariableLocks(const VariableLocks&) = delete;
+  VariableLocks& operator=(const VariableLocks&) = delete;
+
+ private:
+  std::span<const Plan::SharedVariable> variables_;
+};
+
+}  // namespace
+
+bool Processor::can_use(const Array& array) const {
+  const auto address = reinterpret_cast<std::uintptr_t>(array.data());
+  return driver_of(array).shares_memory_with(driver()) && array.is_contiguous() &&
+         address % std::max(backend->alignment(), size_of(array.dtype())) == 0;
+}
+
+std::byte* Arena::reserve(std::size_t bytes, const Device& device) {
+  if (!memory_ || memory_->resource_size() < bytes) {
+    memory_.reset();
+    memory_ = Array::empty({u8, {static_cast<int64_t>(bytes)}}, device);
+  }
+  return bytes_of(*memory_);
+}
+
+Plan::Plan(std::shared_ptr<const Program> program, WeightStore& weights,
+           std::span<const Variable* const> bound_variables)
+    : processor_(weights.processor()),
+      program_(std::move(program)),
+      loaded_(processor_->backend->load(*program_)) {
+  for (const Array& constant : program_->constants) constants_.push_back(weights.share(constant));
+  for (const Preparation& preparation : program_->prepared) prepared_.push_back(weights.share(preparation));
+  list_shared_variables(bound_variables);
+}
+
+void Plan::list_shared_variables(std::span<const Variable* const> bound_variables) {
+  std::map<const Variable*, SharedVariable> by_address;
+  for (const std::shared_ptr<Prepared>& prepared : prepared_) {
+    for (const std::shared_ptr<Variable>& variable : prepared->variables()) {
+      by_address[variable.get()] = {variable.get()};
+    }
+  }
+  for (int index = 0; index < std::ssize(program_->buffers); ++index) {
+    const Buffer& buffer = program_->buffers[index];
+    if (buffer.role != Buffer::Role::variable) continue;
+    const auto& [variable, is_written] = program_->variables[buffer.index];
+    by_address[variable.get()] = {variable.get(), is_written, index};
+  }
+  for (const Variable* variable : bound_variables) by_address.erase(variable);
+  for (const auto& [address, used] : by_address) shared_.push_back(used);
+}
+
+void Plan::attach(Frame& frame, std::byte* arena) const {
+  const bool is_new = frame.runner == nullptr;
+  frame.addresses.resize(program_->buffers.size());
+  frame.versions.resize(shared_.size());
+  for (std::size_t index = 0; index < program_->buffers.size(); ++index) {
+    const Buffer& buffer = program_->buffers[index];
+    std::byte*& address = frame.addresses[index];
+    if (buffer.role == Buffer::Role::arena) address = arena + buffer.arena_offset;
+    if (is_new && buffer.role == Buffer::Role::constant) address = constants_[buffer.index]->address();
+    if (is_new && buffer.role == Buffer::Role::prepared) address = prepared_[buffer.index]->address();
+  }
+  if (is_new) frame.runner = loaded_->make_runner();
+}
+
+void Plan::warm_up() const {
+  for (const std::shared_ptr<Constant>& constant : constants_) constant->address();
+  const VariableLocks locks(shared_);
+  for (const std::shared_ptr<Prepared>& prepared : prepared_) prepared->refresh();
+  for (const SharedVariable& used : shared_) {
+    if (used.buffer >= 0) used.variable->address_on(processor_->driver());
+  }
+}
+
+void Plan::run(Frame& frame) const {
+  const VariableLocks locks(shared_);
+  run_locked(frame);
+}
+
+void Plan::run_locked(Frame& frame) const {
+  DeviceDriver& driver = processor_->driver();
+  for (const std::shared_ptr<Prepared>& prepared : prepared_) prepared->refresh();
+  for (std::size_t index = 0; index < shared_.size(); ++index) {
+    const auto& [variable, is_written, buffer] = shared_[index];
+    if (buffer >= 0 && frame.versions[index] != variable->version()) {
+      frame.addresses[buffer] = variable->address_on(driver);
+    }
+    // Declared beforehand, because a run that fails may have written.
+    if (is_written) variable->mark_written(driver);
+    frame.versions[index] = variable->version();
+  }
+  frame.runner->run(frame.addresses);
+}
+
+}  // namespace plait::detail

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <span>
+
+#include "compiler/backend.hpp"
+#include "runtime/pool.hpp"
+
+namespace plait::detail {
+
+class Constant;
+class Prepared;
+class WeightStore;
+
+/// A device with its back end.
+struct Processor {
+  Device device;
+  std::unique_ptr<const Backend> backend;
+
+  DeviceDriver& driver() const { return Access::driver(device); }
+  /// Whether kernels can use the array where it lies.
+  bool can_use(const Array& array) const;
+};
+
+/// What changes while a plan runs, but for its memory. One thread uses it at a time.
+struct Frame {
+  std::unique_ptr<Runner> runner;
+  /// By buffer.
+  std::vector<std::byte*> addresses;
+  /// The version of each shared variable when its address was last fetched.
+  std::vector<std::uint64_t> versions;
+};
+
+/// Working memory that only grows, so that the plans of an executable can take turns with it.
+class Arena {
+ public:
+  /// Keeps neither the address nor the contents when it grows.
+  std::byte* reserve(std::size_t bytes, const Device& device);
+
+ private:
+  std::optional<Array> memory_;
+};
+
+/// A program that is loaded on a device, with the weights that it needs. Any thread may use it.
+class Plan {
+ public:
+  /// A variable of the graph that runs lock.
+  struct SharedVariable {
+    Variable* variable;
+    bool is_written = false;
+    /// -1 if only a preparation reads it.
+    int buffer = -1;
+  };
+
+  /// Compiles the kernels, but leaves the device's memory alone. Callers supply `bound_variables`.
+  Plan(std::shared_ptr<const Program> program, WeightStore& weights,
+       std::span<const Variable* const> bound_variables = {});
+
+  const Program& program() const { return *program_; }
+  const Processor& processor() const { return *processor_; }
+  std::span<const SharedVariable> shared_variables() const { return shared_; }
+  Pool<Frame>& frames() const { return frames_; }
+
+  /// Readies `frame` to run in `arena`. The caller adds the inputs, the outputs and the bound variables.
+  void attach(Frame& frame, std::byte* arena) const;
+  /// Brings the weights to the device and prepares them, so that the next run need not.
+  void warm_up() const;
+  void run(Frame& frame) const;
+  /// For a caller that holds the locks of the shared variables.
+  void run_locked(Frame& frame) const;
+
+ private:
+  void list_shared_variables(std::span<const Variable* const> bound_variables);
+
+  std::shared_ptr<const Processor> processor_;
+  std::shared_ptr<const Program> program_;
+  std::unique_ptr<const LoadedProgram> loaded_;
+  std::vector<std::shared_ptr<Constant>> constants_;
+  std::vector<std::shared_ptr<Prepared>> prepared_;
+  /// In the one order in which every run takes its locks.
+  std::vector<SharedVariable> shared_;
+  mutable Pool<Frame> frames_;
+};
+
+}  // namespace plait::detail

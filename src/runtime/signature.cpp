@@ -1,0 +1,193 @@
+#include "runtime/signature.hpp"
+
+#include <algorithm>
+
+namespace plait::detail {
+namespace {
+
+std::set<std::string> names_of(const std::vector<Tensor>& tensors) {
+  std::set<std::string> names;
+  for (const Tensor& tensor : tensors) names.insert(tensor.name());
+  return names;
+}
+
+template <class Names>
+std::string list_names(const Names& names) {
+  return names.empty() ? "none" : join(names, ", ", [](const std::string& name) { return quote(name); });
+}
+
+/// Compares the rank and the lengths that are known.
+bool fits(const Shape& shape, const Dims& declared) {
+  return std::ranges::equal(shape, declared, [](int64_t length, const Dim& dim) {
+    return length >= 0 && (!dim.is_known() || dim.size() == length);
+  });
+}
+
+}  // namespace
+
+/// The length that the inputs give to each named dimension.
+class Signature::NamedLengths {
+ public:
+  void add(const Source::Input& input, DType dtype, const Shape& shape) {
+    if (dtype != input.type.dtype || !fits(shape, input.type.shape)) {
+      fail("input {} must be {}, got {}{}", quote(input.name), input.type, dtype, shape);
+    }
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+      const Dim& dim = input.type.shape[axis];
+      if (!dim.is_named()) continue;
+      const Entry* first = find(dim.name());
+      if (first == nullptr) {
+        entries_.push_back({dim.name(), shape[axis], input.name});
+      } else if (first->length != shape[axis]) {
+        fail("dimension {} is {} in input {}, but {} in input {} ({}, got {})", quote(dim.name()),
+             first->length, quote(first->input), shape[axis], quote(input.name), input.type, shape);
+      }
+    }
+  }
+
+  TensorType fill_in(TensorType type) const {
+    for (Dim& dim : type.shape) {
+      if (const Entry* entry = find(dim.name())) dim = entry->length;
+    }
+    return type;
+  }
+
+ private:
+  struct Entry {
+    std::string_view name;
+    int64_t length;
+    std::string_view input;
+  };
+
+  const Entry* find(std::string_view name) const {
+    const auto found = std::ranges::find(entries_, name, &Entry::name);
+    return found == entries_.end() ? nullptr : &*found;
+  }
+
+  std::vector<Entry> entries_;
+};
+
+Signature::Signature(const Source& source, const Graph& graph, const std::vector<Tensor>& outputs)
+    : source_(source),
+      graph_inputs_(names_of(graph.inputs())),
+      graph_variables_(names_of(graph.variables())) {
+  std::vector<std::string> names;
+  for (const Tensor& output : outputs) {
+    names.push_back(output.name());
+    output_types_.push_back({output.dtype(), output.shape()});
+  }
+  output_names_ = std::make_shared<const std::vector<std::string>>(std::move(names));
+}
+
+Arguments Signature::check(const NamedArrays& feeds, const OutputArrays& outputs,
+                           const NamedArrays& variables) const {
+  for (const auto& [name, array] : feeds) check_input_name(name);
+  Arguments arguments;
+  arguments.inputs.reserve(inputs().size());
+  NamedLengths lengths;
+  for (const Source::Input& input : inputs()) {
+    const auto feed = feeds.find(input.name);
+    if (feed == feeds.end()) fail("missing feed for input {} ({})", quote(input.name), input.type);
+    lengths.add(input, feed->second.dtype(), feed->second.shape());
+    arguments.inputs.push_back(feed->second);
+  }
+  if (!outputs.empty()) arguments.outputs = check_outputs(outputs, lengths);
+  if (!variables.empty()) arguments.variables = check_variables(variables);
+  return arguments;
+}
+
+std::vector<Shape> Signature::check(const InputShapes& shapes) const {
+  for (const auto& [name, shape] : shapes) check_input_name(name);
+  std::vector<Shape> ordered;
+  NamedLengths lengths;
+  for (const Source::Input& input : inputs()) {
+    if (input.decides_shape) {
+      fail("the contents of input {} decide a shape, so shapes alone give no plan: run or bind it instead",
+           quote(input.name));
+    }
+    const auto given = shapes.find(input.name);
+    if (given == shapes.end() && !input.type.is_static()) {
+      fail("missing shape for input {} ({})", quote(input.name), input.type);
+    }
+    ordered.push_back(given == shapes.end() ? input.type.sizes() : given->second);
+    lengths.add(input, input.type.dtype, ordered.back());
+    element_count(ordered.back());  // Refuses sizes that overflow.
+  }
+  return ordered;
+}
+
+bool Signature::is_static() const {
+  return std::ranges::all_of(
+      inputs(), [](const Source::Input& input) { return input.type.is_static() && !input.decides_shape; });
+}
+
+std::string Signature::describe_output(std::size_t position) const {
+  const std::string& name = (*output_names_)[position];
+  return "output " + (name.empty() ? std::to_string(position) : quote(name));
+}
+
+void Signature::check_input_name(const std::string& name) const {
+  if (!graph_inputs_.contains(name)) {
+    fail("unknown input {}; the graph has {}", quote(name), list_names(graph_inputs_));
+  }
+}
+
+std::size_t Signature::position_of(const OutputKey& key) const {
+  if (const auto* name = std::get_if<std::string>(&key)) return find_output(*output_names_, *name);
+  const int position = std::get<int>(key);
+  if (position < 0 || position >= std::ssize(output_types_)) {
+    fail("there is no output {}: the executable has {}", position, output_types_.size());
+  }
+  return position;
+}
+
+std::vector<std::optional<Array>> Signature::check_outputs(const OutputArrays& outputs,
+                                                           const NamedLengths& lengths) const {
+  std::vector<std::optional<Array>> ordered(output_types_.size());
+  for (const auto& [key, array] : outputs) {
+    const std::size_t position = position_of(key);
+    const std::string role = describe_output(position);
+    if (ordered[position]) fail("{} is given twice, by position and by name", role);
+    const TensorType type = lengths.fill_in(output_types_[position]);
+    if (array.dtype() != type.dtype || !fits(array.shape(), type.shape)) {
+      fail("{} must be {}, got {}", role, type, array.descriptor());
+    }
+    check_writable(array, role);
+    for (std::size_t other = 0; other < ordered.size(); ++other) {
+      const std::optional<Array>& taken = ordered[other];
+      // Strided arrays may interleave, as two columns of one matrix do, with no element in common.
+      if (taken && taken->is_contiguous() && array.is_contiguous() && may_overlap(*taken, array)) {
+        fail("{} overlaps {}", role, describe_output(other));
+      }
+    }
+    ordered[position] = array;
+  }
+  return ordered;
+}
+
+std::vector<Arguments::BoundVariable> Signature::check_variables(const NamedArrays& variables) const {
+  for (const auto& [name, array] : variables) {
+    if (!graph_variables_.contains(name)) fail("unknown variable {}", quote(name));
+  }
+  std::vector<Arguments::BoundVariable> bound;
+  for (const std::shared_ptr<Variable>& variable : source_.variables) {
+    const auto given = variables.find(variable->name());
+    if (given == variables.end()) continue;
+    if (given->second.descriptor() != variable->descriptor()) {
+      fail("variable {} must be {}, got {}", quote(variable->name()), variable->descriptor(),
+           given->second.descriptor());
+    }
+    bound.push_back({variable.get(), given->second});
+  }
+  return bound;
+}
+
+std::size_t find_output(const std::vector<std::string>& names, std::string_view name) {
+  const auto found = std::ranges::find(names, name);
+  if (found != names.end() && !name.empty()) return found - names.begin();
+  std::vector<std::string> named = names;
+  std::erase(named, "");
+  fail("unknown output {}; the named outputs are {}", quote(name), list_names(named));
+}
+
+}  // namespace plait::detail

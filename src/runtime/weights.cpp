@@ -1,0 +1,58 @@
+#include "runtime/weights.hpp"
+
+namespace plait::detail {
+
+std::byte* Constant::address() {
+  const std::scoped_lock lock(mutex_);
+  if (!resident_) {
+    const Array moved = host_.to(processor_->device);
+    resident_ = processor_->can_use(moved) ? moved : moved.copy();
+  }
+  return bytes_of(*resident_);
+}
+
+Prepared::Prepared(const Preparation& preparation, WeightStore& weights)
+    : descriptor_(preparation.program->outputs.at(0)),
+      device_(weights.processor()->device),
+      recipe_(std::in_place, preparation, weights) {
+  for (const Program::UsedVariable& used : preparation.program->variables)
+    variables_.push_back(used.variable);
+}
+
+std::byte* Prepared::address() {
+  const std::scoped_lock lock(mutex_);
+  if (!value_) value_ = Array::empty(descriptor_, device_);
+  return bytes_of(*value_);
+}
+
+void Prepared::refresh() {
+  std::uint64_t stamp = 1;
+  for (const std::shared_ptr<Variable>& variable : variables_) stamp += variable->version();
+  if (stamp_.load(std::memory_order_acquire) == stamp) return;
+
+  std::byte* const result = address();
+  const std::scoped_lock lock(mutex_);
+  if (!recipe_ || stamp_.load(std::memory_order_relaxed) == stamp) return;
+  auto& [plan, arena, frame] = *recipe_;
+  const Program& program = plan.program();
+  plan.attach(frame, arena.reserve(program.arena_bytes, device_));
+  for (std::size_t index = 0; index < program.buffers.size(); ++index) {
+    if (program.buffers[index].role == Buffer::Role::output) frame.addresses[index] = result;
+  }
+  plan.run_locked(frame);
+  // Made from constants alone, it is final, and the device no longer needs those.
+  if (variables_.empty()) recipe_.reset();
+  stamp_.store(stamp, std::memory_order_release);
+}
+
+std::shared_ptr<Constant> WeightStore::share(const Array& constant) {
+  const std::pair key(reinterpret_cast<std::uintptr_t>(constant.data()), constant.descriptor().byte_size());
+  return constants_.find_or_make(key, [&] { return std::make_shared<Constant>(constant, processor_); });
+}
+
+std::shared_ptr<Prepared> WeightStore::share(const Preparation& preparation) {
+  return prepared_.find_or_make(preparation.key,
+                                [&] { return std::make_shared<Prepared>(preparation, *this); });
+}
+
+}  // namespace plait::detail
