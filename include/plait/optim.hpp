@@ -41,6 +41,8 @@ class Optimizer {
                                    const Tensor& learning_rate) const = 0;
   /// This optimiser's state `name` for `parameter`, created from `initial` on first use.
   Tensor state(const Tensor& parameter, const std::string& name, const Array& initial) const;
+  /// For each parameter, an `f64` variable that starts at 0. Those that are first seen together share one.
+  std::vector<Tensor> step_counters(const std::vector<Tensor>& parameters) const;
 
  private:
   std::shared_ptr<detail::OptimizerState> state_;

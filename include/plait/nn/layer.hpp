@@ -40,8 +40,6 @@ class Layer {
     Scope& operator=(const Scope&) = delete;
 
    private:
-    std::shared_ptr<detail::LayerState> layer_;
-    const Scope* outer_;
     SiteScope site_;
     NameScope names_;
   };
