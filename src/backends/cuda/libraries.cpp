@@ -1,0 +1,111 @@
+#include "backends/cuda/libraries.hpp"
+
+#include <dlfcn.h>
+
+#include <string>
+#include <vector>
+
+#include "core/text.hpp"
+
+namespace plait::detail::cuda {
+namespace {
+
+/// The first with kernel parameters beyond 4 KB.
+constexpr int oldest_driver_version = 12010;
+
+class Library {
+ public:
+  /// Opens the first of `files` that loads. It is never closed: NVIDIA's libraries start threads.
+  Library(std::string title, const std::vector<std::string>& files) : title_(std::move(title)) {
+    std::string first_problem;
+    for (const std::string& file : files) {
+      handle_ = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
+      if (handle_ != nullptr) return;
+      if (first_problem.empty()) first_problem = dlerror();  // NOLINT(concurrency-mt-unsafe): per thread
+    }
+    fail("could not load {} ({})", title_, first_problem);
+  }
+
+  template <class Function>
+  void find(const char* symbol, Function& function) const {
+    function = reinterpret_cast<Function>(dlsym(handle_, symbol));
+    if (function == nullptr) fail("{} is too old: it has no {}", title_, symbol);
+  }
+
+ private:
+  std::string title_;
+  void* handle_ = nullptr;
+};
+
+#define PLAIT_FIND_FUNCTION(symbol, ...) library.find(#symbol, api.symbol);
+
+int driver_version(const DriverApi& api) {
+  int version = 0;
+  api.cuDriverGetVersion(&version);
+  return version;
+}
+
+const char* describe(const DriverApi& api, int status) {
+  const char* text = nullptr;
+  return api.cuGetErrorString(status, &text) == 0 ? text : "unknown error";
+}
+
+/// A driver cannot run code from a newer major version of the toolkit.
+int newest_usable_toolkit() {
+  try {
+    return driver_version(driver_api()) < 13000 ? 12 : 13;
+  } catch (const Error&) {
+    return 13;  // Compiling needs no driver.
+  }
+}
+
+std::vector<std::string> toolkit_files(std::string_view name) {
+  std::vector<std::string> files;
+  for (int major = newest_usable_toolkit(); major >= 12; --major) {
+    files.push_back(format("lib{}.so.{}", name, major));
+    files.push_back("/usr/local/cuda/lib64/" + files.back());
+  }
+  return files;
+}
+
+}  // namespace
+
+const DriverApi& driver_api() {
+  static const DriverApi loaded = [] {
+    const Library library("the NVIDIA driver", {"libcuda.so.1"});
+    DriverApi api;
+    PLAIT_CUDA_DRIVER_FUNCTIONS(PLAIT_FIND_FUNCTION)
+    if (const int status = api.cuInit(0); status != 0) {
+      fail("the NVIDIA driver did not start: {}", describe(api, status));
+    }
+    if (driver_version(api) < oldest_driver_version) fail("the NVIDIA driver is older than CUDA 12.1");
+    return api;
+  }();
+  return loaded;
+}
+
+const NvrtcApi& nvrtc_api() {
+  static const NvrtcApi loaded = [] {
+    const Library library("NVRTC, from the CUDA toolkit", toolkit_files("nvrtc"));
+    NvrtcApi api;
+    PLAIT_NVRTC_FUNCTIONS(PLAIT_FIND_FUNCTION)
+    return api;
+  }();
+  return loaded;
+}
+
+const CublasLtApi& cublaslt_api() {
+  static const CublasLtApi loaded = [] {
+    const Library library("cuBLASLt, from the CUDA toolkit", toolkit_files("cublasLt"));
+    CublasLtApi api;
+    PLAIT_CUBLASLT_FUNCTIONS(PLAIT_FIND_FUNCTION)
+    return api;
+  }();
+  return loaded;
+}
+
+void check(int status, const char* action) {
+  if (status != 0) fail("CUDA could not {}: {} (error {})", action, describe(driver_api(), status), status);
+}
+
+}  // namespace plait::detail::cuda
