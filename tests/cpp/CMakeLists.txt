@@ -1,0 +1,16 @@
+find_package(GTest REQUIRED)
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+if(NOT TARGET fashion_mnist_files)
+  list(FILTER test_sources EXCLUDE REGEX "demo_test.cpp$")
+endif()
+
+add_executable(plait_tests ${test_sources})
+target_include_directories(plait_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(plait_tests PRIVATE plait::plait GTest::gtest_main
+                                          $<TARGET_NAME_IF_EXISTS:fashion_mnist_files>)
+# The work is in the library. Optimising the tests themselves would only triple their build time.
+target_compile_options(plait_tests PRIVATE -O0)
+
+add_test(NAME plait_tests COMMAND plait_tests --gtest_brief=1)
+set_tests_properties(plait_tests PROPERTIES TIMEOUT 600)

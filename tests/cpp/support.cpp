@@ -1,0 +1,91 @@
+#include "support.hpp"
+
+#include <atomic>
+#include <cmath>
+#include <cstdlib>
+#include <numeric>
+#include <thread>
+
+namespace {
+
+std::atomic<std::size_t> allocations = 0;
+
+void* counted(std::size_t bytes, std::size_t alignment) {
+  allocations.fetch_add(1, std::memory_order_relaxed);
+  void* block = nullptr;
+  return posix_memalign(&block, std::max(alignment, alignof(std::max_align_t)), bytes) == 0 ? block : nullptr;
+}
+
+}  // namespace
+
+// The other forms of `new` and `delete` call these, unless a sanitizer replaces them in pairs of its own.
+void* operator new(std::size_t bytes, std::align_val_t alignment) {
+  if (void* block = counted(bytes, static_cast<std::size_t>(alignment))) return block;
+  throw std::bad_alloc();
+}
+void* operator new(std::size_t bytes) { return operator new(bytes, std::align_val_t{1}); }
+void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept { return counted(bytes, 1); }
+void operator delete(void* block) noexcept { std::free(block); }
+void operator delete(void* block, std::size_t /*bytes*/) noexcept { std::free(block); }
+void operator delete(void* block, std::align_val_t /*alignment*/) noexcept { std::free(block); }
+void operator delete(void* block, std::size_t /*bytes*/, std::align_val_t /*alignment*/) noexcept {
+  std::free(block);
+}
+
+namespace plait::testing {
+
+Device device() {
+  const char* name = std::getenv("PLAIT_TEST_DEVICE");
+  return name != nullptr ? name : "cpu";
+}
+
+Executable build(const std::vector<Tensor>& outputs, CompileOptions options) {
+  options.device = device();
+  return compile(outputs, options);
+}
+
+Array floats(const Floats& values, const std::optional<Shape>& shape) { return Array::from(values, shape); }
+
+Array counting(const Shape& shape) {
+  Array array = Array::empty({f32, shape});
+  std::iota(array.values<float>().begin(), array.values<float>().end(), 0.0F);
+  return array;
+}
+
+Array random_floats(const Shape& shape, std::uint64_t seed) { return nn::uniform(-1, 1)({f32, shape}, seed); }
+
+Floats values_of(const Array& array) { return array.to_vector<float>(); }
+
+::testing::AssertionResult is_near(const Array& actual, const Floats& expected, double tolerance) {
+  const Floats values = values_of(actual);
+  const auto agree = [&](float a, float b) { return std::abs(a - b) <= tolerance; };
+  if (std::ranges::equal(values, expected, agree)) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure() << ::testing::PrintToString(values) << " is not within " << tolerance
+                                       << " of " << ::testing::PrintToString(expected);
+}
+
+::testing::AssertionResult fails_with(const std::function<void()>& work,
+                                      const std::vector<std::string>& parts) {
+  try {
+    work();
+  } catch (const Error& error) {
+    const std::string message = error.what();
+    for (const std::string& part : parts) {
+      if (message.find(part) == std::string::npos) {
+        return ::testing::AssertionFailure() << "no '" << part << "' in: " << message;
+      }
+    }
+    return ::testing::AssertionSuccess();
+  }
+  return ::testing::AssertionFailure() << "nothing was thrown";
+}
+
+std::size_t allocation_count() { return allocations.load(); }
+
+void on_threads(int count, const std::function<void(int)>& work) {
+  std::vector<std::jthread> threads;
+  threads.reserve(count);
+  for (int index = 0; index < count; ++index) threads.emplace_back(work, index);
+}
+
+}  // namespace plait::testing

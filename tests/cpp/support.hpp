@@ -1,0 +1,37 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <plait/plait.hpp>
+
+namespace plait::testing {
+
+using Floats = std::vector<float>;
+using Ints = std::vector<std::int64_t>;
+
+/// The device that PLAIT_TEST_DEVICE names, by default the CPU.
+Device device();
+/// `compile` for that device.
+Executable build(const std::vector<Tensor>& outputs, CompileOptions options = {});
+
+/// `f32` values on the host.
+Array floats(const Floats& values, const std::optional<Shape>& shape = {});
+/// 0, 1, 2 ... as `f32` on the host.
+Array counting(const Shape& shape);
+Array random_floats(const Shape& shape, std::uint64_t seed);
+Floats values_of(const Array& array);
+
+::testing::AssertionResult is_near(const Array& actual, const Floats& expected, double tolerance = 1e-5);
+/// Whether `work` throws a `plait::Error` whose message holds every one of `parts`.
+::testing::AssertionResult fails_with(const std::function<void()>& work,
+                                      const std::vector<std::string>& parts);
+
+/// Calls of `operator new` so far, on any thread.
+std::size_t allocation_count();
+/// Calls `work(0)` to `work(count - 1)`, each on a thread of its own, and waits for them.
+void on_threads(int count, const std::function<void(int)>& work);
+
+}  // namespace plait::testing
+
+#define EXPECT_ERROR(statement, ...) \
+  EXPECT_TRUE(::plait::testing::fails_with([&] { statement; }, {__VA_ARGS__}))
