@@ -38,3 +38,7 @@ target_sources(plait PRIVATE ${plait_sources})
 if(PLAIT_BUILD_TESTS)
   enable_testing()
 endif()
+
+if(PLAIT_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()

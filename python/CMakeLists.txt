@@ -1,0 +1,33 @@
+if(NOT Python_EXECUTABLE AND EXISTS ${PROJECT_SOURCE_DIR}/.venv/bin/python)
+  set(Python_EXECUTABLE ${PROJECT_SOURCE_DIR}/.venv/bin/python)
+endif()
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(NOT Python_FOUND OR NOT nanobind_ROOT)
+  message(WARNING "Leaving out the Python package: it needs Python's headers and nanobind, which ./dev test installs.")
+  return()
+endif()
+find_package(nanobind 3.1 CONFIG REQUIRED)
+
+# The package is assembled here, so that it can be imported straight from the build tree.
+set(package ${CMAKE_CURRENT_BINARY_DIR}/plait)
+file(COPY plait/py.typed DESTINATION ${package})
+configure_file(plait/__init__.py ${package} COPYONLY)
+
+file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+nanobind_add_module(plait_python_core NB_STATIC NB_SUPPRESS_WARNINGS NOSTRIP ${sources})
+set_target_properties(plait_python_core PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
+target_compile_definitions(plait_python_core PRIVATE PLAIT_VERSION="${PROJECT_VERSION}")
+target_link_libraries(plait_python_core PRIVATE plait::plait)
+target_link_options(plait_python_core PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections)
+include(undefined.cmake)
+
+set(stubs ${package}/__init__.pyi ${package}/nn.pyi ${package}/optim.pyi)
+nanobind_add_stub(plait_python MODULE plait RECURSIVE OUTPUT ${stubs} PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR}
+                  DEPENDS plait_python_core)
+
+if(SKBUILD)
+  install(TARGETS plait_python_core LIBRARY DESTINATION plait COMPONENT python)
+  install(FILES ${stubs} DESTINATION plait COMPONENT python)
+endif()

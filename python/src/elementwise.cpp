@@ -1,0 +1,88 @@
+#include "define.hpp"
+
+namespace plait::python {
+namespace {
+
+using Binary = Tensor (*)(const Operand&, const Operand&);
+
+void bind_unary(nb::module_& scope) {
+  define(scope, "sin", &sin, "The sine.", "x"_a);
+  define(scope, "cos", &cos, "The cosine.", "x"_a);
+  define(scope, "erf", &erf, "The error function.", "x"_a);
+  define(scope, "is_nan", &is_nan, "Whether each element is NaN.", "x"_a);
+  define(scope, "is_inf", &is_inf, "Whether each element is infinite.", "x"_a);
+  define(scope, "is_finite", &is_finite, "Whether each element is neither NaN nor infinite.", "x"_a);
+  define(scope, "negate", &negate, "`-x`.", "x"_a);
+  define(scope, "sign", &sign, "-1, 0 or 1. NaN stays NaN.", "x"_a);
+  define(scope, "floor", &floor, "Rounds down.", "x"_a);
+  define(scope, "ceil", &ceil, "Rounds up.", "x"_a);
+  define(scope, "rint", &rint, "Rounds to the nearest whole number, halves to the even one.", "x"_a);
+  define(scope, "logical_not", &logical_not, "The opposite of each `bool`.", "x"_a);
+  define(scope, "bitwise_not", &bitwise_not, "`~x`.", "x"_a);
+  define(scope, "popcount", &popcount, "The number of set bits.", "x"_a);
+}
+
+/// Defines `__<name>__`, or `__r<name>__`.
+void define_operator(nb::class_<Tensor>& tensor, const std::string& name, Binary function, bool reflected) {
+  tensor.def(((reflected ? "__r" : "__") + name + "__").c_str(),
+             [function, reflected](const Tensor& self, const Operand& other) {
+               const CallerSite site;
+               return reflected ? function(other, self) : function(self, other);
+             },
+             nb::is_operator());
+}
+
+void bind_binary(nb::module_& scope, nb::class_<Tensor>& tensor) {
+  const auto function = [&](const char* name, Binary operation, const char* doc) {
+    define(scope, name, operation, doc, "a"_a, "b"_a);
+  };
+  const auto comparison = [&](const char* name, Binary operation, const char* method, const char* doc) {
+    function(name, operation, doc);
+    define_operator(tensor, method, operation, false);
+  };
+  const auto arithmetic = [&](const char* name, Binary operation, const char* method, const char* doc) {
+    comparison(name, operation, method, doc);
+    define_operator(tensor, method, operation, true);
+  };
+  arithmetic("add", &add, "add", "`a + b`.");
+  arithmetic("subtract", &subtract, "sub", "`a - b`.");
+  arithmetic("multiply", &multiply, "mul", "`a * b`.");
+  arithmetic("divide", &divide, "truediv", "`a / b`, for floating point.");
+  arithmetic("floor_divide", &floor_divide, "floordiv", "`a // b`. An integer divided by zero gives 0.");
+  arithmetic("floor_modulo", &floor_modulo, "mod", "`a % b`, with the sign of `b`.");
+  arithmetic("power", &power, "pow", "`a ** b`.");
+  arithmetic("bitwise_and", &bitwise_and, "and", "`a & b`.");
+  arithmetic("bitwise_or", &bitwise_or, "or", "`a | b`.");
+  arithmetic("bitwise_xor", &bitwise_xor, "xor", "`a ^ b`.");
+  arithmetic("left_shift", &left_shift, "lshift",
+             "`a << b`. A negative or oversized count shifts every bit out.");
+  arithmetic("right_shift", &right_shift, "rshift",
+             "`a >> b`. A negative or oversized count shifts every bit out.");
+  comparison("equal", &equal, "eq", "`a == b`.");
+  comparison("not_equal", &not_equal, "ne", "`a != b`.");
+  comparison("less", &less, "lt", "`a < b`.");
+  comparison("less_equal", &less_equal, "le", "`a <= b`.");
+  comparison("greater", &greater, "gt", "`a > b`.");
+  comparison("greater_equal", &greater_equal, "ge", "`a >= b`.");
+  function("truncate_divide", &truncate_divide, "The quotient rounded toward zero.");
+  function("truncate_modulo", &truncate_modulo, "What `truncate_divide` leaves, with the sign of `a`.");
+  function("minimum", &minimum, "The smaller of each pair. NaN in either gives NaN.");
+  function("maximum", &maximum, "The larger of each pair. NaN in either gives NaN.");
+  function("logical_and", &logical_and, "Whether both are true.");
+  function("logical_or", &logical_or, "Whether either is true.");
+  function("logical_xor", &logical_xor, "Whether exactly one is true.");
+}
+
+}  // namespace
+
+void bind_elementwise(nb::module_& scope, nb::class_<Tensor>& tensor) {
+  bind_unary(scope);
+  bind_binary(scope, tensor);
+  define(scope, "where", &where, "`a` where `condition` holds, else `b`.", "condition"_a, "a"_a, "b"_a);
+  define(tensor, "__neg__", &negate, "");
+  define(tensor, "__abs__", &abs, "");
+  define(tensor, "__invert__", &bitwise_not, "");
+  define(tensor, "__matmul__", &matmul, "", nb::is_operator());
+}
+
+}  // namespace plait::python

@@ -1,0 +1,100 @@
+#include "interpreter.hpp"
+
+#include <condition_variable>
+#include <mutex>
+#include <vector>
+
+namespace plait::python {
+namespace {
+
+struct Resource {
+  void* pointer;
+  void (*release)(void*);
+};
+
+struct Shared {
+  std::mutex mutex;
+  std::condition_variable idle;
+  std::vector<Resource> dropped;
+  int running_tasks = 0;
+  bool is_exiting = false;
+};
+
+// Never destroyed: the library's threads may outlive static destructors.
+Shared& shared() {
+  static auto* const state = new Shared;
+  return *state;
+}
+
+int release_dropped(void* /*unused*/ = nullptr) {
+  std::vector<Resource> dropped;
+  {
+    const std::scoped_lock lock(shared().mutex);
+    dropped.swap(shared().dropped);
+  }
+  for (const Resource& resource : dropped) resource.release(resource.pointer);
+  return 0;
+}
+
+void drop(const Resource& resource) {
+  if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) return resource.release(resource.pointer);
+  const std::scoped_lock lock(shared().mutex);
+  if (shared().is_exiting) return;
+  if (shared().dropped.empty()) Py_AddPendingCall(release_dropped, nullptr);
+  shared().dropped.push_back(resource);
+}
+
+struct RunningTask {
+  ~RunningTask() {
+    const std::scoped_lock lock(shared().mutex);
+    if (--shared().running_tasks == 0) shared().idle.notify_all();
+  }
+};
+
+}  // namespace
+
+Site CallerSite::current(nb::object& file) {
+  PyFrameObject* frame = PyEval_GetFrame();
+  if (frame == nullptr) return Site("<python>", 0);
+  file = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame))).attr("co_filename");
+  const char* name = PyUnicode_AsUTF8AndSize(file.ptr(), nullptr);
+  if (name == nullptr) PyErr_Clear();
+  return Site(name == nullptr ? "<python>" : name, PyFrame_GetLineNumber(frame));
+}
+
+std::shared_ptr<void> hold(void* resource, void (*release)(void*)) {
+  // Pending calls run only on the main thread, which may be asleep for good.
+  release_dropped();
+  return {resource, [release](void* pointer) { drop({pointer, release}); }};
+}
+
+std::shared_ptr<void> hold(nb::handle object) {
+  return hold(object.inc_ref().ptr(), [](void* pointer) { Py_DECREF(static_cast<PyObject*>(pointer)); });
+}
+
+bool run_with_gil(const std::function<void()>& task) {
+  {
+    const std::scoped_lock lock(shared().mutex);
+    if (shared().is_exiting) return false;
+    ++shared().running_tasks;
+  }
+  const RunningTask running;
+  const nb::gil_scoped_acquire gil;
+  task();
+  return true;
+}
+
+void watch_for_exit() {
+  // A thread that asks for the GIL after this point would be killed in the middle of the library.
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function([] {
+    {
+      const nb::gil_scoped_release released;
+      std::unique_lock lock(shared().mutex);
+      shared().is_exiting = true;
+      shared().idle.wait(lock, [] { return shared().running_tasks == 0; });
+    }
+    release_dropped();
+  }));
+}
+
+}  // namespace plait::python

@@ -1,0 +1,166 @@
+#include "define.hpp"
+#include "keywords.hpp"
+
+namespace plait::python {
+namespace {
+
+using nn::Layer;
+
+/// A layer written in Python has a `forward` method, which may take and give anything.
+nb::object call_layer(nb::pointer_and_handle<Layer> layer, const Tensor& x, const nb::args& arguments,
+                      const nb::kwargs& keywords) {
+  const CallerSite site;
+  if (nb::hasattr(layer.h, "forward")) {
+    const Layer::Scope scope(*layer.p, x.graph());
+    return layer.h.attr("forward")(Tensor(x), *arguments, **keywords);
+  }
+  if (arguments.size() != 0 || keywords.size() != 0) throw Error(layer.p->name() + ": expected one tensor");
+  return nb::cast((*layer.p)(x));
+}
+
+nn::Function to_function(const nb::callable& callable) {
+  return [held = hold(callable), callable = nb::handle(callable)](const Tensor& x) {
+    const nb::object result = callable(Tensor(x));
+    if (const auto recurrent = try_load<GruResult>(result)) return recurrent->output;
+    if (const auto tensor = try_load<Tensor>(result)) return *tensor;
+    throw Error("a model's stage must return a tensor, got " + class_name(result));
+  };
+}
+
+/// Lets Python hold one of the library's initialisers.
+struct BoundInitializer {
+  nn::Initializer initializer;
+};
+
+void bind_initializers(nb::module_& scope) {
+  nb::class_<BoundInitializer>(scope, "Initializer",
+                               "Makes a variable's first value. So may any such function.")
+      .def(
+          "__call__",
+          [](const BoundInitializer& self, const ArrayDescriptor& descriptor, std::uint64_t seed) {
+            return self.initializer(descriptor, seed);
+          },
+          "descriptor"_a, "seed"_a);
+  scope.def("constant", [](double value) { return BoundInitializer{nn::constant(value)}; }, "value"_a);
+  scope.def(
+      "uniform", [](double low, double high) { return BoundInitializer{nn::uniform(low, high)}; }, "low"_a,
+      "high"_a);
+  scope.def(
+      "normal", [](double mean, double deviation) { return BoundInitializer{nn::normal(mean, deviation)}; },
+      "mean"_a = 0.0, "deviation"_a = 1.0);
+}
+
+void bind_base(nb::module_& scope) {
+  nb::class_<Layer> layer(scope, "Layer",
+                          "A function of tensors that owns variables. Subclass it with a `forward` method.");
+  layer.def(nb::init<std::string>(), "name"_a = "layer")
+      .def("__call__", &call_layer,
+           nb::sig("def __call__(self, x: plait.Tensor, /, *args: typing.Any, **kwargs: typing.Any) -> "
+                   "typing.Any"))
+      .def_prop_ro("name", &Layer::name)
+      .def("parameters", &Layer::parameters, "The parameters of this layer and its parts, each once.")
+      .def("variables", &Layer::variables, "The parameters and the state, by path.")
+      .def("variable", &Layer::variable, "path"_a, "The variable at `path`.")
+      .def("freeze", &Layer::freeze, "frozen"_a = true, "Freezes or thaws the parameters, later ones too.")
+      .def("tie", &Layer::tie, "name"_a, "variable"_a,
+           "Uses `variable` as its own `name` instead of creating one.")
+      .def("values", &Layer::values, Released(), "A copy of each variable's value, by path.")
+      .def("set_values", &Layer::set_values, "values"_a, Released(),
+           "Sets the variables at those paths, all or none.")
+      .def("copy_from", &Layer::copy_from, "other"_a, Released(),
+           "Copies every value from a layer with the same paths.");
+  define(layer, "parameter", &Layer::parameter,
+         "In `forward`: this layer's parameter `name`, created on first use.", "name"_a, "descriptor"_a,
+         "initializer"_a);
+  define(layer, "state", &Layer::state, "The same for a variable that optimisers leave alone.", "name"_a,
+         "descriptor"_a, "initializer"_a);
+
+  nb::class_<nn::Model, Layer>(scope, "Model",
+                               "A layer made from a function. The layers that it applies are its parts.")
+      .def(
+          "__init__",
+          [](nn::Model* self, const nb::callable& function, const std::string& name) {
+            new (self) nn::Model(to_function(function), name);
+          },
+          "function"_a, "name"_a = "model");
+  nb::class_<nn::Sequential, Layer>(scope, "Sequential", "A model that applies layers and functions in turn.")
+      .def(
+          "__init__",
+          [](nn::Sequential* self, const std::vector<nb::callable>& stages, const std::string& name) {
+            std::vector<nn::Function> functions;
+            functions.reserve(stages.size());
+            for (const nb::callable& stage : stages) functions.push_back(to_function(stage));
+            new (self) nn::Sequential(std::move(functions), name);
+          },
+          "stages"_a, "name"_a = "sequential");
+}
+
+/// A layer whose constructor takes `Parameters`.
+template <class Type, class Base, class... Parameters, class... Extra>
+nb::class_<Type, Base> define_layer(nb::module_& scope, const char* name, const char* doc,
+                                    const Extra&... extra) {
+  nb::class_<Type, Base> type(scope, name, doc);
+  define(type, "__init__", &construct<Type, Parameters...>, "", extra...);
+  return type;
+}
+
+void bind_weighted(nb::module_& scope) {
+  using Dense = nn::DenseOptions;
+  using Convolution = nn::ConvolutionOptions;
+  using Embedding = nn::EmbeddingOptions;
+  using Gru = nn::GruOptions;
+  define_layer<nn::Dense, Layer, std::int64_t, const Dense&>(
+      scope, "Dense", "`x @ weight' + bias` over the last axis.",
+      std::tuple(Keyword{"bias", &Dense::bias}, Keyword{"name", &Dense::name}), "units"_a);
+  define_layer<nn::Convolution, Layer, std::int64_t, const Convolution&>(
+      scope, "Convolution", "Convolves over as many spatial axes as the input has.",
+      std::tuple_cat(std::tuple(Keyword{"kernel", &Convolution::kernel}), window_keywords<Convolution>(),
+                     std::tuple(Keyword{"groups", &Convolution::groups}, Keyword{"bias", &Convolution::bias},
+                                Keyword{"name", &Convolution::name})),
+      "channels"_a);
+  define_layer<nn::Embedding, Layer, std::int64_t, std::int64_t, const Embedding&>(
+      scope, "Embedding", "The rows of a table that the input's integers name.",
+      std::tuple(Keyword{"dtype", &Embedding::dtype}, Keyword{"name", &Embedding::name}), "count"_a,
+      "width"_a);
+  auto gru = define_layer<nn::Gru, Layer, std::int64_t, const Gru&>(
+      scope, "Gru", "A gated recurrent unit over `[T,N,I]`. The defaults give PyTorch's cell.",
+      std::tuple_cat(cell_keywords<Gru>(),
+                     std::tuple(Keyword{"bias", &Gru::bias}, Keyword{"name", &Gru::name})),
+      "units"_a);
+  define(gru, "__call__", &nn::Gru::operator(), "",
+         std::tuple(Keyword{"init_state", &nn::GruInputs::init_state}, Keyword{"mask", &nn::GruInputs::mask},
+                    Keyword{"lengths", &nn::GruInputs::lengths}),
+         "x"_a);
+}
+
+void bind_others(nb::module_& scope) {
+  using LayerNorm = nn::LayerNormOptions;
+  using BatchNorm = nn::BatchNormOptions;
+  define_layer<nn::LayerNorm, Layer, const LayerNorm&>(
+      scope, "LayerNorm", "`layer_norm` over the last axis.",
+      std::tuple(Keyword{"epsilon", &LayerNorm::epsilon}, Keyword{"affine", &LayerNorm::affine},
+                 Keyword{"name", &LayerNorm::name}));
+  define_layer<nn::BatchNorm, Layer, const BatchNorm&>(
+      scope, "BatchNorm", "`batch_norm`, with the state 'running_mean' and 'running_variance'.",
+      std::tuple(Keyword{"momentum", &BatchNorm::momentum}, Keyword{"epsilon", &BatchNorm::epsilon},
+                 Keyword{"affine", &BatchNorm::affine}, Keyword{"layout", &BatchNorm::layout},
+                 Keyword{"name", &BatchNorm::name}));
+  define_layer<nn::Dropout, nn::Model, double>(scope, "Dropout", "`dropout`: active only in training.",
+                                               "rate"_a = 0.5);
+  define_layer<nn::MaxPool, nn::Model, const PoolOptions&>(scope, "MaxPool", "`max_pool_2d`.",
+                                                           pool_keywords());
+  define_layer<nn::AveragePool, nn::Model, const PoolOptions&>(scope, "AveragePool", "`average_pool_2d`.",
+                                                               pool_keywords());
+  define_layer<nn::Flatten, nn::Model>(scope, "Flatten", "Merges every axis but the first.");
+}
+
+}  // namespace
+
+void bind_layers(nb::module_& scope) {
+  bind_initializers(scope);
+  bind_base(scope);
+  bind_weighted(scope);
+  bind_others(scope);
+}
+
+}  // namespace plait::python

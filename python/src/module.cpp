@@ -1,0 +1,25 @@
+#include "define.hpp"
+
+NB_MODULE(_core, scope) {
+  using namespace plait::python;
+
+  // Classes and functions take their module's name, and users know this one as the package.
+  const nb::object own_name = scope.attr("__name__");
+  scope.attr("__name__") = "plait";
+  scope.attr("__version__") = PLAIT_VERSION;
+  // Work that is still queued at exit rightly holds objects.
+  nb::set_leak_warnings(false);
+  watch_for_exit();
+
+  nb::exception<plait::Error>(scope, "Error").doc() =
+      "The base of every error that Plait raises. The object that raised it stays usable.";
+  bind_arrays(scope);
+  bind_graphs(scope);
+  bind_operations(scope);
+  bind_executables(scope);
+  nb::module_ nn = scope.def_submodule("nn", "Layers and models.");
+  bind_layers(nn);
+  nb::module_ optim = scope.def_submodule("optim", "Optimisers.");
+  bind_optimizers(optim);
+  scope.attr("__name__") = own_name;
+}

@@ -1,0 +1,66 @@
+#include <nanobind/trampoline.h>
+
+#include "define.hpp"
+
+namespace plait::python {
+namespace {
+
+using optim::Optimizer;
+using Tensors = std::vector<Tensor>;
+
+/// An optimiser written in Python.
+struct PythonOptimizer : Optimizer {
+  NB_TRAMPOLINE(Optimizer);
+  PythonOptimizer(std::string name, double learning_rate) : Optimizer(std::move(name), learning_rate) {}
+
+  using Optimizer::state;
+  Tensors step(const Tensors& parameters, const Tensors& gradients,
+               const Tensor& learning_rate) const override {
+    const nb::object given = nb_trampoline.base().attr("step")(parameters, gradients, Tensor(learning_rate));
+    if (std::optional<Tensors> writes = try_load<Tensors>(given)) return *std::move(writes);
+    throw Error("an optimiser's step must return a list of writes, got " + class_name(given));
+  }
+};
+
+}  // namespace
+
+void bind_optimizers(nb::module_& scope) {
+  nb::class_<Optimizer, PythonOptimizer> optimizer(
+      scope, "Optimizer",
+      "Builds a training step's writes. Subclass it with `step(parameters, gradients, learning_rate)`.");
+  optimizer
+      .def(
+          "__init__",
+          [](Optimizer* self, const std::string& name, double rate) {
+            new (self) PythonOptimizer(name, rate);
+          },
+          "name"_a, "learning_rate"_a)
+      .def_prop_ro("learning_rate", &Optimizer::learning_rate)
+      .def("set_learning_rate", &Optimizer::set_learning_rate, "learning_rate"_a, Released(),
+           "Takes effect in the next run, with no new compilation.");
+  define(optimizer, "minimize", &Optimizer::minimize,
+         "One step for `parameters`, or for every unfrozen one that `loss` uses.", "loss"_a,
+         "parameters"_a = nb::tuple());
+  define(optimizer, "apply_gradients", &Optimizer::apply_gradients, "One step with gradients of your own.",
+         "parameters"_a, "gradients"_a);
+  define(optimizer, "state", &PythonOptimizer::state,
+         "In `step`: the state `name` for `parameter`, created on first use.", "parameter"_a, "name"_a,
+         "initial"_a);
+
+  using Adam = optim::AdamOptions;
+  nb::class_<optim::Adam, Optimizer> adam(scope, "Adam",
+                                          "Adam as in `torch.optim.Adam`, with `f32` moments.");
+  define(adam, "__init__", &construct<optim::Adam, const Adam&>, "",
+         std::tuple(Keyword{"learning_rate", &Adam::learning_rate}, Keyword{"beta1", &Adam::beta1},
+                    Keyword{"beta2", &Adam::beta2}, Keyword{"epsilon", &Adam::epsilon},
+                    Keyword{"weight_decay", &Adam::weight_decay}, Keyword{"amsgrad", &Adam::amsgrad},
+                    Keyword{"decoupled_weight_decay", &Adam::decoupled_weight_decay}));
+
+  using Sgd = optim::SgdOptions;
+  nb::class_<optim::Sgd, Optimizer> sgd(scope, "Sgd", "Gradient descent as in `torch.optim.SGD`.");
+  define(sgd, "__init__", &construct<optim::Sgd, const Sgd&>, "",
+         std::tuple(Keyword{"learning_rate", &Sgd::learning_rate}, Keyword{"momentum", &Sgd::momentum},
+                    Keyword{"weight_decay", &Sgd::weight_decay}, Keyword{"nesterov", &Sgd::nesterov}));
+}
+
+}  // namespace plait::python
