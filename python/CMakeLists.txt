@@ -18,6 +18,8 @@ configure_file(plait/__init__.py ${package} COPYONLY)
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(plait_python_core NB_STATIC NB_SUPPRESS_WARNINGS NOSTRIP ${sources})
 set_target_properties(plait_python_core PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
+# Most of each file's time goes to the headers that they share.
+set_target_properties(plait_python_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
 target_compile_definitions(plait_python_core PRIVATE PLAIT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(plait_python_core PRIVATE plait::plait)
 target_link_options(plait_python_core PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections)
@@ -25,7 +27,7 @@ include(undefined.cmake)
 
 set(stubs ${package}/__init__.pyi ${package}/nn.pyi ${package}/optim.pyi)
 nanobind_add_stub(plait_python MODULE plait RECURSIVE OUTPUT ${stubs} PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR}
-                  DEPENDS plait_python_core)
+                  PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/stubs.pattern DEPENDS plait_python_core)
 
 if(SKBUILD)
   install(TARGETS plait_python_core LIBRARY DESTINATION plait COMPONENT python)

@@ -5,13 +5,33 @@
 namespace plait::python {
 namespace {
 
+/// The `self` of a constructor. nanobind recognises one by its type's plain name, which a class that other
+/// objects convert to does not have.
+template <class T>
+struct Place {
+  T* address;
+};
+
+}  // namespace
+}  // namespace plait::python
+
+template <class T>
+struct nanobind::detail::type_caster<plait::python::Place<T>> : type_caster_base<T> {
+  template <class>
+  using Cast = plait::python::Place<T>;
+  explicit operator plait::python::Place<T>() { return {static_cast<T*>(*this)}; }
+};
+
+namespace plait::python {
+namespace {
+
 void bind_dtypes(nb::module_& scope) {
   nb::enum_<DType> dtypes(scope, "DType", nb::is_str(), "The type of an element. It equals its NumPy name.");
   for (const DType dtype : all_dtypes) {
     const std::string name = dtype == boolean ? "boolean" : to_string(dtype);
     dtypes.str_value(name.c_str(), dtype, numpy_name(dtype).c_str());
   }
-  dtypes.export_values();
+  print_as_value(dtypes.export_values());
   scope.def("size_of", &size_of, "dtype"_a, "Bytes in one element.");
   scope.def("is_floating", &is_floating, "dtype"_a);
   scope.def("is_integer", &is_integer, "dtype"_a);
@@ -23,7 +43,9 @@ void bind_dtypes(nb::module_& scope) {
 void bind_devices(nb::module_& scope) {
   nb::class_<Device>(scope, "Device",
                      "'cpu', 'cuda', 'cuda:1', 'auto', 'reference', or 'cuda:sm_90' to compile only.")
-      .def(nb::init<const std::string&>(), "name"_a = "cpu", Released())
+      .def(
+          "__init__", [](Place<Device> self, const std::string& name) { new (self.address) Device(name); },
+          "name"_a = "cpu", Released())
       .def_prop_ro("name", &Device::name, "The full name, such as 'cuda:0'.")
       .def_prop_ro("description", &Device::description, "The hardware, for people.")
       .def_prop_ro("is_host", &Device::is_host, "Whether this process can read the device's memory directly.")
@@ -109,11 +131,11 @@ std::string describe(const Array& array) {
 
 void bind_exchange(nb::class_<Array>& array) {
   array
-      .def("numpy", &to_numpy, nb::sig("def numpy(self) -> numpy.typing.NDArray[typing.Any]"),
+      .def("numpy", &to_numpy, nb::sig("def numpy(self) -> NDArray[typing.Any]"),
            "A NumPy array on the same memory, or on a host copy of a GPU's.")
       .def("__array__", &export_numpy, "dtype"_a = nb::none(), "copy"_a = nb::none(),
            nb::sig("def __array__(self, dtype: typing.Any = None, copy: bool | None = None)"
-                   " -> numpy.typing.NDArray[typing.Any]"))
+                   " -> NDArray[typing.Any]"))
       .def("__dlpack__", &export_dlpack, nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),
            "dl_device"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack_device__", [](const Array& self) { return dlpack_device(self.device()); })
@@ -135,9 +157,10 @@ void bind_arrays(nb::module_& scope) {
   nb::class_<Array> array(scope, "Array", "Elements on a device. Views share them; `copy` does not.");
   array.def(
       "__init__",
-      [](Array* self, nb::handle values, std::optional<DType> dtype, const std::optional<Device>& device) {
+      [](Place<Array> self, nb::handle values, std::optional<DType> dtype,
+         const std::optional<Device>& device) {
         const Array source = to_array(values, dtype);
-        new (self) Array(without_gil([&] {
+        new (self.address) Array(without_gil([&] {
           return copy_to(source.to(dtype.value_or(source.dtype())), device.value_or(source.device()));
         }));
       },

@@ -109,7 +109,7 @@ namespace nanobind::detail {
 PLAIT_VALUE_CASTER(Dim, "int | str | None", "int | str | None");
 PLAIT_VALUE_CASTER(Dims, "int | collections.abc.Sequence[int | str | None]", "tuple[int | str | None, ...]");
 PLAIT_VALUE_CASTER(Axes, "int | collections.abc.Sequence[int]", "list[int] | None");
-PLAIT_VALUE_CASTER(Slice, "builtins.slice", "");
+PLAIT_VALUE_CASTER(Slice, "_slice", "");
 PLAIT_VALUE_CASTER(Index, "object", "");
 PLAIT_VALUE_CASTER(Operand, "plait.Tensor | float", "");
 PLAIT_VALUE_CASTER(ShapeOperand, "plait.Tensor | collections.abc.Sequence[int | str | None]", "");
@@ -155,8 +155,9 @@ struct type_caster<T, enable_if_t<std::is_enum_v<T>>> : plait::python::HoldingCa
 
 template <class T>
 struct type_caster<std::optional<T>> : plait::python::HoldingCaster<std::optional<T>> {
-  // nanobind adds the "| None" of a parameter itself.
-  static constexpr auto Name = make_caster<T>::Name + io_name("", " | None");
+  // nanobind adds the "| None" of a parameter itself, but not of a handler's.
+  static constexpr auto Name = make_caster<T>::Name + const_name<std::is_same_v<T, plait::Error>>(
+                                                          const_name(" | None"), io_name("", " | None"));
 
   bool from_python(handle object, uint32_t /*flags*/, cleanup_list* /*cleanup*/) {
     this->value.emplace(object.is_none() ? std::nullopt : plait::python::try_load<T>(object));

@@ -123,6 +123,9 @@ void construct(T* self, Parameters... arguments) {
   new (self) T(arguments...);
 }
 
+/// Makes `str(member)` its value, as for Python's own string enumerations.
+inline void print_as_value(nb::handle enumeration) { nb::delattr(enumeration, "__str__"); }
+
 /// A string enumeration whose members are numbered in the order of `names`.
 template <class Enum>
 void define_enum(nb::module_& scope, const char* name, const char* doc,
@@ -130,6 +133,7 @@ void define_enum(nb::module_& scope, const char* name, const char* doc,
   nb::enum_<Enum> enumeration(scope, name, nb::is_str(), doc);
   int number = 0;
   for (const char* member : names) enumeration.str_value(member, static_cast<Enum>(number++), member);
+  print_as_value(enumeration);
 }
 
 // The parts of the module.

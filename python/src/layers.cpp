@@ -5,6 +5,7 @@ namespace plait::python {
 namespace {
 
 using nn::Layer;
+using Stage = nb::typed<nb::callable, nb::any(Tensor)>;
 
 /// A layer written in Python has a `forward` method, which may take and give anything.
 nb::object call_layer(nb::pointer_and_handle<Layer> layer, const Tensor& x, const nb::args& arguments,
@@ -79,17 +80,17 @@ void bind_base(nb::module_& scope) {
                                "A layer made from a function. The layers that it applies are its parts.")
       .def(
           "__init__",
-          [](nn::Model* self, const nb::callable& function, const std::string& name) {
+          [](nn::Model* self, const Stage& function, const std::string& name) {
             new (self) nn::Model(to_function(function), name);
           },
           "function"_a, "name"_a = "model");
   nb::class_<nn::Sequential, Layer>(scope, "Sequential", "A model that applies layers and functions in turn.")
       .def(
           "__init__",
-          [](nn::Sequential* self, const std::vector<nb::callable>& stages, const std::string& name) {
+          [](nn::Sequential* self, const std::vector<Stage>& stages, const std::string& name) {
             std::vector<nn::Function> functions;
             functions.reserve(stages.size());
-            for (const nb::callable& stage : stages) functions.push_back(to_function(stage));
+            for (const Stage& stage : stages) functions.push_back(to_function(stage));
             new (self) nn::Sequential(std::move(functions), name);
           },
           "stages"_a, "name"_a = "sequential");
