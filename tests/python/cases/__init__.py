@@ -1,0 +1,6 @@
+"""The table of operation cases, which test_operations.py runs on every back end."""
+
+from . import algebra, elementwise, movement, search, windows
+
+CASES = [case for family in (elementwise, movement, algebra, search, windows) for case in family.cases()]
+assert len({case.name for case in CASES}) == len(CASES)

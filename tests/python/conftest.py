@@ -1,0 +1,33 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+# Last on the path, so that PYTHONPATH or an installed package wins.
+sys.path.append(str(Path(__file__).parents[2] / "build/release/python"))
+pytest.register_assert_rewrite("harness")
+
+DEVICES = os.environ.get("PLAIT_TEST_DEVICES", "reference,cpu,cuda").split(",")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--peers", action="store_true", help="also compare with PyTorch")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `device` runs on every back end, and one that takes `fused_device` on the fast ones."""
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", DEVICES)
+    if "fused_device" in metafunc.fixturenames:
+        metafunc.parametrize("fused_device", [name for name in DEVICES if name != "reference"])
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        if item.get_closest_marker("peers") and not config.getoption("--peers"):
+            return False
+        return all(mark.args[0] in DEVICES for mark in item.iter_markers("only_on"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
