@@ -101,6 +101,9 @@ struct Check {
   std::string noun;
   std::shared_ptr<const Origin> origin;
 
+  /// From the attributes "lowest", "limit" and "noun".
+  static Check of(const Node& node);
+  std::string message(int64_t index) const;
   /// The error of a run that met `index`.
   Error error(int64_t index) const;
 };

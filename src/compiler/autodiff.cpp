@@ -1,0 +1,93 @@
+#include <algorithm>
+
+#include "compiler/passes.hpp"
+#include "ops/build.hpp"
+
+namespace plait::detail {
+namespace {
+
+/// Sums a gradient over the axes that its operand was broadcast along.
+Tensor unbroadcast(const Tensor& gradient, const TensorType& operand) {
+  if (gradient.shape() == operand.shape) return gradient;
+  const int added = gradient.rank() - operand.rank();
+  Ints axes;
+  for (int axis = 0; axis < gradient.rank(); ++axis) {
+    if (axis < added || gradient.dim(axis) != operand.shape[axis - added]) axes.push_back(axis);
+  }
+  return gradient.sum(axes).reshape(operand.shape);
+}
+
+/// Differentiates a fresh copy of the decomposition. Lowering later merges it with the forward one.
+std::vector<Tensor> through_decomposition(const GraphRef& graph, const Node& node,
+                                          const std::vector<Tensor>& gradients) {
+  if (!node.op->decompose) fail("{} has no gradient", node.op->name);
+  const Call call(graph, node);
+  std::vector<Tensor> operands = call.operands();
+  for (int i = 0; i < call.size(); ++i) {
+    // Stand-ins keep operands apart that are one tensor, or that depend on each other.
+    if (call.has(i) && is_floating(call.dtype(i))) operands[i] = operands[i].identity();
+  }
+  Node copy = with_operands(node, operands);
+  copy.results = node.results;
+  return backpropagate(node.op->decompose(Call(graph, copy)), gradients, operands);
+}
+
+}  // namespace
+
+std::vector<Tensor> backpropagate(const std::vector<Tensor>& outputs, const std::vector<Tensor>& seeds,
+                                  const std::vector<Tensor>& inputs) {
+  const GraphRef graph = Access::graph(outputs.at(0));
+  std::unordered_set<Value, ValueHash> varies;
+  int first_id = std::numeric_limits<int>::max();
+  for (const Tensor& input : inputs) {
+    if (!is_floating(input.dtype()) || node_of(input).is("none")) continue;
+    varies.insert(value_of(input));
+    first_id = std::min(first_id, node_of(input).id);
+  }
+
+  std::vector<Value> roots(outputs.size());
+  std::ranges::transform(outputs, roots.begin(), value_of);
+  std::vector<Node*> path;
+  for (Node* node : ancestors(roots, [&](const Node& node) { return node.id > first_id; })) {
+    if (std::ranges::none_of(node->inputs, [&](const Value& input) { return varies.contains(input); }))
+      continue;
+    path.push_back(node);
+    for (int i = 0; i < std::ssize(node->results); ++i) {
+      if (is_floating(node->results[i].dtype)) varies.insert({node, i});
+    }
+  }
+
+  ValueMap<Tensor> sums;
+  const auto accumulate = [&](const Value& value, const Tensor& gradient) {
+    if (!gradient.is_defined() || !varies.contains(value)) return;
+    const Tensor term = unbroadcast(gradient, value.type());
+    Tensor& sum = sums[value];
+    sum = sum.is_defined() ? sum + term : term;
+  };
+  for (std::size_t i = 0; i < outputs.size(); ++i) accumulate(roots[i], seeds[i]);
+
+  const auto own_origin = graph->origin;
+  for (auto step = path.rbegin(); step != path.rend(); ++step) {
+    Node& node = **step;
+    std::vector<Tensor> results;
+    std::vector<Tensor> gradients;
+    for (int i = 0; i < std::ssize(node.results); ++i) {
+      results.push_back(Access::tensor(graph, &node, i));
+      gradients.push_back(sums[{&node, i}]);
+    }
+    if (std::ranges::none_of(gradients, &Tensor::is_defined)) continue;
+    graph->origin = node.origin;
+    const std::vector<Tensor> parts = node.op->gradient
+                                          ? node.op->gradient(Backward(Call(graph, node), results, gradients))
+                                          : Tensors(through_decomposition(graph, node, gradients));
+    for (std::size_t i = 0; i < std::min(parts.size(), node.inputs.size()); ++i)
+      accumulate(node.inputs[i], parts[i]);
+  }
+  graph->origin = own_origin;
+
+  std::vector<Tensor> found(inputs.size());
+  std::ranges::transform(inputs, found.begin(), [&](const Tensor& input) { return sums[value_of(input)]; });
+  return found;
+}
+
+}  // namespace plait::detail

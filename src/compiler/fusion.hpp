@@ -1,0 +1,77 @@
+#pragma once
+
+#include "compiler/passes.hpp"
+
+namespace plait::detail {
+
+/// One use of a value. The views on the way to the value are folded into the window.
+struct Read {
+  Value value;
+  /// Row-major positions in `value`: one for each index of the group's space, unless `from_memory`.
+  Window window;
+  /// Whether the reader addresses the elements itself, as a gather or a matrix product does.
+  bool from_memory = false;
+  bool needs_dense = false;
+  /// The offset of an update, which is checked and stored before the update starts.
+  bool is_offset = false;
+  /// The member of the same group that computes the value, or -1 if it is loaded.
+  int member = -1;
+};
+
+struct Member {
+  const Node* node;
+  Value result;
+  /// Where in its result the member is, at each index of the space.
+  Window position;
+  /// For each operand, an index into the group's reads.
+  std::vector<int> reads;
+  /// For a gather: where in the source it is, before the index is added.
+  Window source;
+  bool is_stored = false;
+};
+
+/// Nodes that become one step.
+struct Group {
+  /// Whether it is one node that the back end implements by hand. It then has no space.
+  bool is_call = false;
+  Shape space;
+  std::vector<bool> is_reduced;
+  /// Every reader comes before what it reads; the first is the root.
+  std::vector<Member> members;
+  std::vector<Read> reads;
+  bool has_contraction = false;
+  /// Whether the root is the new value of a variable.
+  bool commits = false;
+
+  bool reduces() const { return contains(is_reduced, true); }
+};
+
+/// Partitions the nodes behind `dataflow.results()`, none of which may be a view or a source, into groups
+/// that can run in the order given.
+std::vector<Group> fuse(const Dataflow& dataflow, const Target& target);
+
+/// The shapes and strides of a contraction whose factors are read through these windows.
+ContractionStep describe_contraction(const Node& node, const Window& a, const Window& b);
+
+/// What a kernel needs from the program around it.
+class KernelContext {
+ public:
+  virtual ~KernelContext() = default;
+  virtual int buffer_of(const Value& value) = 0;
+  virtual int add_check(const Node& node) = 0;
+};
+
+/// The instructions of a group. With a contraction its space is ordered as the product's elements are.
+Kernel build_kernel(const Group& group, KernelContext& context);
+/// A kernel that copies between two windows of one shape. `source` may be a constant instead.
+Kernel copy_kernel(const BufferView& source, const BufferView& destination,
+                   const std::optional<Scalar>& constant = {});
+/// Merges the axes that every access walks as one.
+void coalesce(Kernel& kernel);
+/// The same kernel over `shape`, if each access can be expressed there.
+std::optional<Kernel> with_space(Kernel kernel, const Shape& shape);
+
+/// Sets `reads`, `writes` and `can_fail` from the work.
+void summarize(Step& step);
+
+}  // namespace plait::detail

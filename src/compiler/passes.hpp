@@ -1,0 +1,72 @@
+#pragma once
+
+#include <unordered_set>
+
+#include "compiler/compiler.hpp"
+#include "ir/graph_data.hpp"
+
+// The stages of `make_program`, in order.
+namespace plait::detail {
+
+/// A graph with concrete shapes and no side effects: writes have become the final values of variables.
+struct Dataflow {
+  struct Write {
+    std::shared_ptr<Variable> variable;
+    Value value;
+    /// Whether an output depends on the write, so that it need not wait for the run's checks.
+    bool is_observed = false;
+  };
+
+  GraphRef graph;
+  std::vector<Value> outputs;
+  std::vector<Write> writes;
+
+  /// The outputs, then the written values.
+  std::vector<Value> results() const;
+};
+
+/// Fixes shapes, reads deferred attributes, chooses training or evaluation, orders writes and expands
+/// gradients.
+Dataflow specialize(const Source& source, const Specialization& specialization, const Evaluator& evaluate);
+
+/// The gradients of `outputs`, weighted by `seeds`, with respect to `inputs`. Undefined where there is none.
+std::vector<Tensor> backpropagate(const std::vector<Tensor>& outputs, const std::vector<Tensor>& seeds,
+                                  const std::vector<Tensor>& inputs);
+
+/// `base` after `value` is written to `destination`, which is `base` or a chain of views on it.
+Tensor write_through(const Tensor& base, const Tensor& destination, const Tensor& value);
+
+/// The value of a tensor that depends only on constants.
+Array evaluate_now(const Tensor& tensor, const Evaluator& evaluate);
+
+struct Lowered : Dataflow {
+  /// By node: whether it is the same on every run until a variable is set from outside.
+  std::vector<bool> is_weight;
+};
+
+/// Leaves only primitives and what the target claims: simplified, folded, and each computed once. The
+/// operands of an elementwise node then have its shape.
+Lowered lower(const Dataflow& dataflow, const Target& target, const Evaluator& evaluate,
+              const std::vector<const Variable*>& bound_variables);
+
+/// A cheaper way to compute a primitive, if there is one. It never matches its own result.
+std::optional<Tensors> simplify(const Call& call, const Target& target);
+
+/// Cuts out the work that depends only on weights, leaving "prepared" nodes in its place.
+std::vector<Preparation> extract_preparations(Lowered& lowered, const Target& target);
+
+/// Fuses a lowered graph into steps, gives every value a buffer and plans the arena.
+Program schedule(const Dataflow& lowered, const Target& target);
+
+/// Moves writes into their variables' own buffers where that is safe, and copies the others there at the end.
+/// `final_buffers` holds the last value of each of `writes`.
+void commit_writes(Program& program, const std::vector<Dataflow::Write>& writes,
+                   const std::vector<int>& final_buffers, const Target& target);
+
+/// Joins independent kernels with equal code into one step.
+void merge_like_steps(Program& program);
+
+/// Adds scratch buffers, places the arena's buffers and sets each step's `after`.
+void plan_memory(Program& program, const Target& target);
+
+}  // namespace plait::detail

@@ -1,0 +1,245 @@
+// Rewrites of primitives. They may change rounding and nothing else.
+#include <algorithm>
+
+#include "compiler/passes.hpp"
+#include "ops/build.hpp"
+
+namespace plait::detail {
+namespace {
+
+using Rewritten = std::optional<Tensors>;
+
+bool is_view(const Tensor& x) { return node_of(x).op->kind == OpKind::view; }
+
+/// The one number that a constant is filled with.
+std::optional<Scalar> splat_value(const Tensor& x) {
+  const Node& node = is_view(x) ? *node_of(x).inputs[0].node : node_of(x);
+  if (!node.is("constant") || node.results[0].size() != 1) return std::nullopt;
+  return load_scalar(x.dtype(), node.attributes.array().data());
+}
+
+bool is_filled_with(const Tensor& x, double number) {
+  const std::optional<Scalar> value = splat_value(x);
+  return value &&
+         std::bit_cast<std::uint64_t>(scalar_as<double>(*value)) == std::bit_cast<std::uint64_t>(number);
+}
+
+Tensor with_same_operation(const Call& call, const std::vector<Tensor>& operands) {
+  return add_node(Access::graph(call.graph()), with_operands(call.node(), operands))[0];
+}
+
+Rewritten simplify_view(const Call& call) {
+  const Window window = window_of(call.node());
+  if (window.shape == call.sizes(0) && window.is_whole(call.type(0).size())) return call[0];
+  if (!is_view(call[0])) return std::nullopt;
+  if (const std::optional<Window> composed = compose(window, window_of(node_of(call[0]))))
+    return view(call_of(call[0])[0], *composed);
+  return std::nullopt;
+}
+
+Rewritten simplify_update(const Call& call) {
+  Window window = window_of(call.node());
+  if (window.size() == 0) return call[0];
+  if (call.has(2)) {
+    const std::optional<Scalar> offset = splat_value(call[2]);
+    if (!offset) return std::nullopt;
+    window.offset += scalar_as<int64_t>(*offset);
+    return update(call[0], call[1], window);
+  }
+  if (window.is_whole(call.type(0).size())) return call[1].reshape(call[0].shape());
+  if (window.size() == call.type(0).size() && !node_of(call[0]).is("empty")) {
+    return update(uninitialized(call.graph(), call.type(0)), call[1], window);
+  }
+  return std::nullopt;
+}
+
+Rewritten drop_identity(const Call& call) {
+  using enum ScalarOp;
+  const bool is_whole_number = !is_floating(call.dtype(0));
+  const double additive_identity = is_whole_number ? 0.0 : -0.0;
+  const auto other_than = [&](double identity) -> Rewritten {
+    if (is_filled_with(call[1], identity)) return call[0];
+    if (is_filled_with(call[0], identity)) return call[1];
+    return std::nullopt;
+  };
+  switch (call.node().op->scalar) {
+    case add: return other_than(additive_identity);
+    case multiply: return other_than(1);
+    case subtract: return is_filled_with(call[1], 0) ? Rewritten(call[0]) : std::nullopt;
+    case divide: return is_filled_with(call[1], 1) ? Rewritten(call[0]) : std::nullopt;
+    case power: return is_filled_with(call[1], 2) ? Rewritten(call[0] * call[0]) : std::nullopt;
+    case floor:
+    case ceil:
+    case rint:
+    case truncate: return is_whole_number ? Rewritten(call[0]) : std::nullopt;
+    default: return std::nullopt;
+  }
+}
+
+/// Computes once what every operand repeats along an axis.
+Rewritten hoist_broadcast(const Call& call) {
+  const std::vector<Tensor> operands = call.operands();
+  if (!std::ranges::all_of(operands, is_view)) return std::nullopt;
+  const Shape shape = call.sizes(0);
+  Shape needed(shape.size(), 1);
+  for (const Tensor& operand : operands) {
+    const Strides& strides = node_of(operand).attributes.ints("strides");
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+      if (strides[axis] != 0) needed[axis] = shape[axis];
+    }
+  }
+  if (needed == shape) return std::nullopt;
+  std::vector<Tensor> smaller = operands;
+  for (Tensor& operand : smaller) operand = view(operand, {needed, Window::dense(shape).strides});
+  return with_same_operation(call, smaller).broadcast_to(shape);
+}
+
+/// The order in which a tensor's axes lie in memory, if it is not their own. Axes of length 1 stay in place.
+std::optional<Ints> permuted_order(const Tensor& x) {
+  if (!is_view(x)) return std::nullopt;
+  const Window window = window_of(node_of(x));
+  Ints moving = window.memory_order();
+  std::erase_if(moving, [&](int64_t axis) { return window.shape[axis] == 1; });
+  if (std::ranges::is_sorted(moving) || !window.is_injective()) return std::nullopt;
+  Ints order = sequence(0, x.rank());
+  for (auto next = moving.begin(); int64_t& axis : order) {
+    if (window.shape[axis] != 1) axis = *next++;
+  }
+  return order;
+}
+
+/// Works in the layout that the operands already have, and permutes the result instead. This is how
+/// channels-last passes from one convolution to the next.
+Rewritten sink_permutation(const Call& call) {
+  std::vector<Tensor> operands = call.operands();
+  std::optional<Ints> order;
+  for (const Tensor& operand : operands) {
+    if (is_view(operand) && !window_of(node_of(operand)).is_injective()) continue;
+    const std::optional<Ints> own = permuted_order(operand);
+    if (!own || (order && order != own)) return std::nullopt;
+    order = own;
+  }
+  if (!order) return std::nullopt;
+  for (Tensor& operand : operands) operand = operand.permute(*order);
+  return with_same_operation(call, operands).permute(inverse_permutation(*order));
+}
+
+Rewritten simplify_elementwise(const Call& call) {
+  if (call.node().op->scalar == ScalarOp::copy) return std::nullopt;
+  if (Rewritten operand = drop_identity(call)) return operand;
+  if (Rewritten hoisted = hoist_broadcast(call)) return hoisted;
+  return sink_permutation(call);
+}
+
+/// A divisor of `length` within a factor of two of `wanted`, or 0.
+int64_t divisor_near(int64_t length, int64_t wanted) {
+  for (int64_t distance = 0; distance <= wanted; ++distance) {
+    for (const int64_t candidate : {wanted + distance, wanted - distance}) {
+      if (candidate > std::max<int64_t>(wanted / 2, 1) && length % candidate == 0) return candidate;
+    }
+  }
+  return 0;
+}
+
+Shape with_axis_cut(const Shape& shape, int64_t axis, int64_t parts) {
+  return joined(part(shape, 0, axis), Shape{parts, shape[axis] / parts}, part(shape, axis + 1));
+}
+
+/// Reduces parts of a long extent separately, then their results, so that few rows still fill a device.
+Rewritten split_reduction(const Call& call, const Target& target) {
+  // Neighbouring axes of one kind act as one.
+  Shape shape;
+  Ints axes;
+  const Ints reduced = reduced_axes(call);
+  for (int axis = 0; const int64_t length : call.sizes(0)) {
+    const bool is_reduced = contains(reduced, axis++);
+    if (length == 1) continue;
+    if (shape.empty() || is_reduced != contains(axes, std::ssize(shape) - 1)) {
+      if (is_reduced) axes.push_back(std::ssize(shape));
+      shape.push_back(1);
+    }
+    shape.back() *= length;
+  }
+  const int64_t rows = call.result_type().size();
+  const int64_t wanted =
+      target.reduction_parts(rows, call.type(0).size() / rows, axes.back() != std::ssize(shape) - 1);
+  if (wanted < 2 || shape.size() >= max_rank) return std::nullopt;
+
+  const int64_t axis =
+      std::ranges::max(axes, {}, [&](int64_t candidate) { return std::min(shape[candidate], wanted); });
+  const int64_t divisor = divisor_near(shape[axis], std::min(wanted, shape[axis]));
+  const int64_t parts = divisor != 0 ? divisor : wanted;
+  const int64_t covered = shape[axis] / parts * parts;
+  const auto reduce = [&](const Tensor& x, const Ints& over) {
+    return apply(call.node().op->name, {x}, {{"axes", over}, {"keep_dims", true}, {"is_split", true}});
+  };
+  const Tensor x = widened(call[0]).reshape(shape);
+  const Tensor head = x.slice(axis, {0, covered});
+  Ints inner = axes;
+  for (int64_t& other : inner) other += other >= axis ? 1 : 0;
+  Tensor partial = reduce(head.reshape(with_axis_cut(sizes_of(head), axis, parts)), inner).squeeze(axis + 1);
+  if (covered < shape[axis]) partial = concat({partial, reduce(x.slice(axis, {covered}), axes)}, axis);
+  return reduce(partial, {axis}).reshape(call.result_type().shape).to(call[0]);
+}
+
+Rewritten simplify_reduction(const Call& call, const Target& target) {
+  const TensorType& type = call.result_type();
+  if (call.type(0).size() == 0) {
+    return constant(call.graph(), reduction_identity(call.node().op->scalar, type.dtype), type.dtype)
+        .broadcast_to(type.shape);
+  }
+  if (call.type(0).size() == type.size()) return call[0].reshape(type.shape);
+  if (call->flag("is_split")) return std::nullopt;
+  if (const std::optional<Ints> order = permuted_order(call[0])) {
+    const Ints back = inverse_permutation(*order);
+    const Attributes attributes = {{"axes", pick(back, reduced_axes(call))}, {"keep_dims", true}};
+    return apply(call.node().op->name, {call[0].permute(*order)}, attributes)
+        .permute(back)
+        .reshape(type.shape);
+  }
+  return split_reduction(call, target);
+}
+
+/// Turns part of a long depth into a batch axis, and sums over it.
+Rewritten split_contraction(const Call& call, const Target& target) {
+  const int64_t batch_rank = call->integer("batch_rank");
+  const int64_t depth_rank = call->integer("depth_rank");
+  const int64_t first = call.type(0).rank() - depth_rank;
+  const Shape depth = part(call.sizes(0), first);
+  const int64_t wanted = target.contraction_parts(call.result_type().size(), element_count(depth));
+  // Partial sums in 16 bits would lose the promised f32 accumulation.
+  if (wanted < 2 || is_half(call.dtype(0)) || std::max(call.type(0).rank(), call.type(1).rank()) >= max_rank)
+    return std::nullopt;
+  const int64_t axis = std::ranges::max(
+      sequence(0, depth_rank), {}, [&](int64_t candidate) { return std::min(depth[candidate], wanted); });
+  const int64_t parts = divisor_near(depth[axis], std::min(wanted, depth[axis]));
+  if (parts == 0) return std::nullopt;
+  const auto cut = [&](int input, int64_t at) {
+    const Tensor x = call[input].reshape(with_axis_cut(call.sizes(input), at, parts));
+    return x.permute(joined(Ints{at}, sequence(0, at), sequence(at + 1, x.rank())));
+  };
+  const Attributes attributes =
+      call.node().attributes.with("batch_rank", batch_rank + 1).with("is_split", true);
+  return apply("contract", {cut(0, first + axis), cut(1, batch_rank + axis)}, attributes).sum(0);
+}
+
+Rewritten simplify_contraction(const Call& call, const Target& target) {
+  if (call.type(0).size() == 0) return zeros(call.graph(), call.result_type());
+  if (call->flag("is_split") || call->has("packed_width")) return std::nullopt;
+  return split_contraction(call, target);
+}
+
+}  // namespace
+
+std::optional<Tensors> simplify(const Call& call, const Target& target) {
+  switch (call.node().op->kind) {
+    case OpKind::view: return simplify_view(call);
+    case OpKind::update: return simplify_update(call);
+    case OpKind::elementwise: return simplify_elementwise(call);
+    case OpKind::reduce: return simplify_reduction(call, target);
+    case OpKind::contract: return simplify_contraction(call, target);
+    default: return std::nullopt;
+  }
+}
+
+}  // namespace plait::detail

@@ -1,0 +1,136 @@
+#include "ir/graph_data.hpp"
+
+#include <algorithm>
+#include <unordered_set>
+
+namespace plait::detail {
+
+void GraphData::give_name(const Value& value, const std::string& name) {
+  if (!values_by_name.emplace(name, value).second)
+    fail("the graph already has a tensor named {}", quote(name));
+  names_by_value.emplace(value, name);
+}
+
+const TensorType& type_of(const Tensor& tensor) {
+  if (!tensor.is_defined()) fail("the tensor is undefined: it was never given a value");
+  return value_of(tensor).type();
+}
+
+Graph Call::graph() const { return Access::handle(graph_); }
+
+Tensor Call::operator[](int input) const {
+  return has(input) ? tensor_of(graph_, node_.inputs[input]) : Tensor();
+}
+
+std::vector<Tensor> Call::operands() const {
+  std::vector<Tensor> tensors;
+  tensors.reserve(node_.inputs.size());
+  for (const Value& input : node_.inputs) tensors.push_back(tensor_of(graph_, input));
+  return tensors;
+}
+
+Tensors add_node(const GraphRef& graph, Node node) {
+  node.results = node.op->infer(Call(graph, node));
+  for (TensorType& result : node.results) {
+    check_rank(result.shape.size());
+    if (result.is_static()) element_count(result.sizes());
+    if (node.attributes.has("layout_tag")) result.layout = node.attributes.choice<Layout>("layout_tag");
+    for (const Value& input : node.inputs) {
+      if (node.op->keeps_layout && !result.layout && input.type().rank() == result.rank()) {
+        result.layout = input.type().layout;
+      }
+    }
+  }
+  if (graph->origin) node.origin = graph->origin;
+  return graph->rewriter != nullptr ? graph->rewriter->rewrite(std::move(node))
+                                    : append_node(graph, std::move(node));
+}
+
+Tensors append_node(const GraphRef& graph, Node node) {
+  node.id = static_cast<int>(graph->nodes.size());
+  Node& added = graph->nodes.emplace_back(std::move(node));
+  Tensors results;
+  for (int i = 0; i < std::ssize(added.results); ++i) results.push_back(Access::tensor(graph, &added, i));
+  return results;
+}
+
+Node with_operands(const Node& node, const std::vector<Tensor>& operands) {
+  Node copy{.op = node.op,
+            .attributes = node.attributes,
+            .subgraphs = node.subgraphs,
+            .variable = node.variable,
+            .origin = node.origin};
+  for (const Tensor& operand : operands) copy.inputs.push_back(value_of(operand));
+  return copy;
+}
+
+std::vector<Node*> ancestors(const std::vector<Value>& roots,
+                             const std::function<bool(const Node&)>& descend) {
+  std::vector<Node*> found;
+  std::unordered_set<const Node*> seen;
+  const auto visit = [&](const std::vector<Value>& values) {
+    for (const Value& value : values) {
+      if (seen.insert(value.node).second) found.push_back(value.node);
+    }
+  };
+  visit(roots);
+  for (std::size_t next = 0; next < found.size();) {
+    const Node& node = *found[next++];
+    if (!descend || descend(node)) visit(node.inputs);
+  }
+  std::ranges::sort(found, {}, &Node::id);
+  return found;
+}
+
+std::vector<Tensor> Replay::operator[](const std::vector<Value>& values) const {
+  std::vector<Tensor> tensors;
+  tensors.reserve(values.size());
+  for (const Value& value : values) tensors.push_back((*this)[value]);
+  return tensors;
+}
+
+void Replay::run(const std::vector<Node*>& nodes, const std::function<Tensors(const Node&)>& translate) {
+  for (Node* node : nodes) {
+    graph_->origin = node->origin;
+    try {
+      const Tensors results = translate ? translate(*node) : copy(*node);
+      for (int i = 0; i < std::ssize(node->results); ++i) map({node, i}, results.at(i));
+    } catch (const Error& error) {
+      throw node->origin->error(error.what());
+    }
+  }
+}
+
+std::vector<Tensor> inline_subgraph(const Subgraph& subgraph, const std::vector<Tensor>& arguments) {
+  Replay replay(Access::graph(arguments.at(0)));
+  for (std::size_t i = 0; i < arguments.size(); ++i) replay.map(subgraph.parameters.at(i), arguments[i]);
+  for (Node* node : ancestors(subgraph.results)) {
+    if (node->is("input")) continue;
+    const Tensors results = replay.copy(*node);
+    for (int i = 0; i < std::ssize(results); ++i) replay.map({node, i}, results[i]);
+  }
+  return replay[subgraph.results];
+}
+
+std::string to_string(const GraphData& graph, const std::string& indent) {
+  const auto show = [](const Value& value) {
+    return value.node->results.size() == 1 ? format("%{}", value.node->id)
+                                           : format("%{}.{}", value.node->id, value.index);
+  };
+  std::string text;
+  for (const Node& node : graph.nodes) {
+    const std::string attributes = to_string(node.attributes);
+    text += format("{}%{} = {}({}){}: {}", indent, node.id, node.op->name, join(node.inputs, ", ", show),
+                   attributes.empty() ? "" : " {" + attributes + "}",
+                   join(node.results, ", ", [](const TensorType& type) { return to_string(type); }));
+    if (node.origin->name != node.op->name) text += "  # " + quote(node.origin->name);
+    text += '\n';
+    for (const Subgraph& subgraph : node.subgraphs) {
+      text += to_string(*subgraph.graph, indent + "  ") +
+              format("{}  return {}\n", indent, join(subgraph.results, ", ", show));
+    }
+  }
+  return text;
+}
+
+}  // namespace plait::detail

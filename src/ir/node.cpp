@@ -1,0 +1,31 @@
+#include "ir/node.hpp"
+
+#include <algorithm>
+
+#include "ir/operation.hpp"
+
+namespace plait::detail {
+
+bool TensorType::is_static() const { return std::ranges::all_of(shape, &Dim::is_known); }
+
+Shape TensorType::sizes() const {
+  Shape sizes(shape.size());
+  std::ranges::transform(shape, sizes.begin(), &Dim::size);
+  return sizes;
+}
+
+int64_t TensorType::size() const {
+  int64_t count = 1;
+  for (const Dim& dim : shape) count *= dim.size();
+  return count;
+}
+
+std::string to_string(const TensorType& type) { return to_string(type.dtype) + to_string(type.shape); }
+
+Error Origin::error(std::string_view message) const {
+  return Error{format("{}: {} (node {}, built at {})", operation, message, quote(name), site)};
+}
+
+bool Node::is(std::string_view operation) const { return op->name == operation; }
+
+}  // namespace plait::detail

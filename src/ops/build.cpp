@@ -1,0 +1,235 @@
+#include "ops/build.hpp"
+
+#include <algorithm>
+
+namespace plait::detail {
+namespace {
+
+Origin origin_for(std::string_view op, const GraphData* graph, Site site) {
+  return {std::string(op), (graph != nullptr ? graph->prefix : "") + std::string(op), describe_site(site)};
+}
+
+bool fits(const Scalar& number, DType dtype) {
+  if (is_floating(dtype)) return true;
+  std::uint64_t element = 0;
+  store_scalar(number, dtype, &element);
+  const auto exact = [](auto value) { return static_cast<long double>(value); };
+  return std::visit(exact, load_scalar(dtype, &element)) == std::visit(exact, number);
+}
+
+}  // namespace
+
+const OpDef& find_op(std::string_view name) {
+  static const auto& by_name = *[] {
+    auto* table = new std::unordered_map<std::string_view, OpDef>;
+    for (const auto family :
+         {activation_ops, arrange_ops, elementwise_ops, graph_ops, indexing_ops, linear_algebra_ops,
+          movement_ops, normalization_ops, reduction_ops, training_ops, window_ops}) {
+      for (const OpDef& op : family()) table->emplace(op.name, op);
+    }
+    return table;
+  }();
+  const auto entry = by_name.find(name);
+  if (entry == by_name.end()) fail("there is no operation named {}", quote(name));
+  return entry->second;
+}
+
+Tensors apply_in(const GraphRef& graph, std::string_view op, const std::vector<Tensor>& operands,
+                 Attributes attributes, Site site, std::vector<Subgraph> subgraphs) {
+  const bool in_pass = graph && graph->origin;
+  const auto origin = in_pass ? graph->origin : std::make_shared<Origin>(origin_for(op, graph.get(), site));
+  try {
+    Node node{.op = &find_op(op),
+              .attributes = std::move(attributes),
+              .subgraphs = std::move(subgraphs),
+              .origin = origin};
+    for (int i = 0; i < std::ssize(operands); ++i) {
+      if (!operands[i].is_defined() && i < node.op->optional_from)
+        fail("operand {} is an undefined tensor", i);
+      const Tensor operand =
+          operands[i].is_defined() ? operands[i] : apply_in(graph, "none", {}, {}, site)[0];
+      if (Access::graph(operand) != graph) fail("operand {}, {}, belongs to another graph", i, operand);
+      node.inputs.push_back(value_of(operand));
+    }
+    if (!graph) fail("needs at least one tensor");
+    return add_node(graph, std::move(node));
+  } catch (const Error& error) {
+    if (in_pass) throw;
+    throw origin->error(error.what());
+  }
+}
+
+Tensors apply_all(std::string_view op, const std::vector<Tensor>& operands, Attributes attributes,
+                  Site site) {
+  return apply_in(operands.empty() ? nullptr : Access::graph(operands[0]), op, operands,
+                  std::move(attributes), site);
+}
+
+Tensor apply(std::string_view op, const std::vector<Tensor>& operands, Attributes attributes, Site site) {
+  return apply_all(op, operands, std::move(attributes), site)[0];
+}
+
+void checking(std::string_view op, const Tensor& operand, Site site, const std::function<void()>& part) {
+  const GraphData* graph = Access::graph(operand).get();
+  try {
+    part();
+  } catch (const Error& error) {
+    if (graph != nullptr && graph->origin) throw;
+    throw origin_for(op, graph, site).error(error.what());
+  }
+}
+
+const Tensor* tensor_in(const Operand& operand) { return std::get_if<Tensor>(&Access::value(operand)); }
+
+Tensor to_tensor(const Operand& operand, const GraphRef& graph, DType dtype) {
+  return std::visit(
+      [&]<class T>(const T& value) {
+        if constexpr (std::is_same_v<T, Tensor>) {
+          return value;
+        } else {
+          if (!fits(value, dtype)) fail("{} cannot hold the number {}", dtype, value);
+          const SiteScope site(Access::site(operand));
+          return constant(Access::handle(graph), value, dtype);
+        }
+      },
+      Access::value(operand));
+}
+
+Tensor to_tensor_like(std::string_view op, const Operand& operand, const Tensor& like, Site site) {
+  Tensor tensor;
+  checking(op, like, site, [&] { tensor = to_tensor(operand, Access::graph(like), like.dtype()); });
+  return tensor;
+}
+
+Tensor shared_constant(const Graph& graph, const Array& value) {
+  return apply_in(Access::graph(graph), "constant", {}, {{"value", value}}, {})[0];
+}
+
+Tensor constant(const Graph& graph, const Scalar& value, DType dtype) {
+  return shared_constant(graph, scalar_array(value, dtype));
+}
+
+Tensor constant(const Graph& graph, const Ints& values) {
+  return shared_constant(graph, Array::from(values));
+}
+
+Tensor zeros(const Graph& graph, const TensorType& type) { return graph.full(type.shape, 0, type.dtype); }
+
+Tensor uninitialized(const Graph& graph, const TensorType& type) {
+  return apply_in(Access::graph(graph), "empty", {}, {{"dtype", type.dtype}, {"shape", type.sizes()}}, {})[0];
+}
+
+Attribute deferred(const Tensor& tensor, std::vector<Tensor>& operands) {
+  operands.push_back(tensor);
+  return Deferred{static_cast<int>(operands.size()) - 1};
+}
+
+Attribute integer_or_deferred(std::string_view op, const Operand& operand, std::vector<Tensor>& operands) {
+  int64_t number = 0;
+  checking(op, operands.at(0), Access::site(operand), [&] {
+    std::visit(
+        [&]<class T>(const T& value) {
+          if constexpr (std::is_same_v<T, Tensor>) {
+            if (!is_integer(value.dtype()) || !may_equal(product(value.shape()), 1)) {
+              fail("expected a number or a tensor of one integer, got {}", value);
+            }
+          } else {
+            if (!fits(value, i64)) fail("expected an integer, got {}", value);
+            number = convert<int64_t>(value);
+          }
+        },
+        Access::value(operand));
+  });
+  const Tensor* tensor = tensor_in(operand);
+  return tensor != nullptr ? deferred(*tensor, operands) : number;
+}
+
+Dims shape_attribute(const Call& call) {
+  if (!call->is_deferred("shape")) return call->dims("shape");
+  const TensorType& shape = call.type(call.size() - 1);
+  require(Domain::integer, shape, "the shape");
+  if (shape.rank() != 1 || !shape.is_static())
+    fail("the shape must be a list of known length, got {}", shape);
+  check_rank(shape.size());
+  return std::vector<Dim>(shape.size());
+}
+
+void require(Domain domain, const TensorType& type, std::string_view role) {
+  const auto need = [&](bool holds, std::string_view what) {
+    if (!holds) fail("{} must be {}, got {}", role.empty() ? "the elements" : role, what, type);
+  };
+  if (domain == Domain::number) need(type.dtype != boolean, "numbers");
+  if (domain == Domain::floating) need(is_floating(type.dtype), "floating point");
+  if (domain == Domain::integer) need(is_integer(type.dtype), "of an integer type");
+  if (domain == Domain::boolean) need(type.dtype == boolean, "bool");
+}
+
+void require_same_dtype(const TensorType& a, const TensorType& b) {
+  if (a.dtype != b.dtype) {
+    fail("element types differ: {} and {}; convert {} or {} with to()", a, b, numpy_name(a.dtype),
+         numpy_name(b.dtype));
+  }
+}
+
+bool may_equal(const Dim& a, const Dim& b) { return !a.is_known() || !b.is_known() || a == b; }
+
+bool may_equal(const Dims& a, const Dims& b) {
+  return std::ranges::equal(a, b, [](const Dim& x, const Dim& y) { return may_equal(x, y); });
+}
+
+void require_type(const Call& call, int input, std::string_view role, DType dtype, const Dims& shape) {
+  if (call.has(input) && (call.dtype(input) != dtype || !may_equal(call.type(input).shape, shape))) {
+    fail("{} must be {}, got {}", role, TensorType{dtype, shape}, call.type(input));
+  }
+}
+
+Dim merge(const Dim& a, const Dim& b) { return a.is_known() || (a.is_named() && !b.is_known()) ? a : b; }
+
+Dims broadcast(const Dims& a, const Dims& b) {
+  Dims result = a.size() >= b.size() ? a : b;
+  const Dims& shorter = a.size() >= b.size() ? b : a;
+  auto dim = result.end() - std::ssize(shorter);
+  for (const Dim& other : shorter) {
+    if (*dim == Dim(1) || (other.is_known() && other != Dim(1) && !dim->is_known())) {
+      *dim = other;
+    } else if (other != Dim(1) && other != *dim) {
+      if (!may_equal(*dim, other)) fail("shapes {} and {} do not broadcast", a, b);
+      if (!dim->is_known()) *dim = Dim();  // Either name could turn out to be 1.
+    }
+    ++dim;
+  }
+  return result;
+}
+
+void require_broadcasts_to(const TensorType& type, const Dims& shape, std::string_view role) {
+  const bool fits_inside =
+      type.shape.size() <= shape.size() &&
+      std::equal(type.shape.rbegin(), type.shape.rend(), shape.rbegin(),
+                 [](const Dim& from, const Dim& to) { return from == Dim(1) || may_equal(from, to); });
+  if (!fits_inside) fail("{}, {}, does not broadcast to {}", role, type, shape);
+}
+
+Dim product(const Dims& dims) {
+  Dims factors = dims;
+  std::erase(factors, Dim(1));
+  if (factors.size() == 1) return factors[0];
+  const TensorType type{f32, factors};
+  return type.is_static() ? Dim(element_count(type.sizes())) : Dim();
+}
+
+Dim operator+(const Dim& a, const Dim& b) {
+  if (a == Dim(0) || b == Dim(0)) return a == Dim(0) ? b : a;
+  if (!a.is_known() || !b.is_known()) return {};
+  return element_count(Shape{a.size()}) + element_count(Shape{b.size()});
+}
+
+Types same_as_input(const Call& call) { return TensorType{call.dtype(0), call.type(0).shape}; }
+
+Types same_as_floating_input(const Call& call) {
+  require(Domain::floating, call.type(0));
+  return same_as_input(call);
+}
+
+Tensor widened(const Tensor& x) { return is_half(x.dtype()) ? x.to(f32) : x; }
+
+}  // namespace plait::detail

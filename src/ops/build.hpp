@@ -1,0 +1,104 @@
+#pragma once
+
+#include "ir/graph_data.hpp"
+#include "plait/ops.hpp"
+
+// What builders and definitions are written with.
+namespace plait::detail {
+
+/// The definitions of one family of operations.
+using OpTable = std::vector<OpDef>;
+OpTable activation_ops();
+OpTable arrange_ops();
+OpTable elementwise_ops();
+OpTable graph_ops();
+OpTable indexing_ops();
+OpTable linear_algebra_ops();
+OpTable movement_ops();
+OpTable normalization_ops();
+OpTable reduction_ops();
+OpTable training_ops();
+OpTable window_ops();
+
+const OpDef& find_op(std::string_view name);
+
+/// Adds a node to `graph`. An undefined operand stands for one that is left out.
+Tensors apply_in(const GraphRef& graph, std::string_view op, const std::vector<Tensor>& operands,
+                 Attributes attributes, Site site, std::vector<Subgraph> subgraphs = {});
+/// The same in the graph of the operands.
+Tensors apply_all(std::string_view op, const std::vector<Tensor>& operands, Attributes attributes = {},
+                  Site = {});
+Tensor apply(std::string_view op, const std::vector<Tensor>& operands, Attributes attributes = {}, Site = {});
+
+/// Runs part of a builder, so that its errors read like those of the node it is about to add.
+void checking(std::string_view op, const Tensor& operand, Site site, const std::function<void()>& part);
+
+/// The operand as a tensor. A number becomes a constant of `dtype`, and must fit it.
+Tensor to_tensor(const Operand& operand, const GraphRef& graph, DType dtype);
+/// The same with the graph and type of `like`, for an operand of `op`.
+Tensor to_tensor_like(std::string_view op, const Operand& operand, const Tensor& like, Site site);
+const Tensor* tensor_in(const Operand& operand);
+Tensor constant(const Graph& graph, const Scalar& value, DType dtype);
+Tensor constant(const Graph& graph, const Ints& values);
+/// A constant that shares `value`, which must be dense, on the host and never written again.
+Tensor shared_constant(const Graph& graph, const Array& value);
+Tensor zeros(const Graph& graph, const TensorType& type);
+/// Elements that nothing has written yet: a base for updates.
+Tensor uninitialized(const Graph& graph, const TensorType& type);
+
+/// An attribute that is `operand`'s number, or else deferred to its tensor, which is appended to `operands`.
+Attribute integer_or_deferred(std::string_view op, const Operand& operand, std::vector<Tensor>& operands);
+Attribute deferred(const Tensor& tensor, std::vector<Tensor>& operands);
+/// Attribute "axis", as an axis of the first operand.
+inline int axis_of(const Call& call) { return normalize_axis(call->integer("axis"), call.type(0).rank()); }
+/// The shape in attribute "shape". Its lengths are unknown while it is deferred.
+Dims shape_attribute(const Call& call);
+
+enum class Domain : std::uint8_t { any, number, floating, integer, boolean };
+void require(Domain domain, const TensorType& type, std::string_view role = "");
+void require_same_dtype(const TensorType& a, const TensorType& b);
+/// Whether two lengths or shapes can turn out equal.
+bool may_equal(const Dim& a, const Dim& b);
+bool may_equal(const Dims& a, const Dims& b);
+/// Refuses an operand that cannot have that type and shape.
+void require_type(const Call& call, int input, std::string_view role, DType dtype, const Dims& shape);
+/// The more definite of two lengths that must be equal.
+Dim merge(const Dim& a, const Dim& b);
+Dims broadcast(const Dims& a, const Dims& b);
+void require_broadcasts_to(const TensorType& type, const Dims& shape, std::string_view role);
+/// The product, or sum, where it is known.
+Dim product(const Dims& dims);
+Dim operator+(const Dim& a, const Dim& b);
+
+/// Shape rules for operations that keep the type of their first operand.
+Types same_as_input(const Call& call);
+Types same_as_floating_input(const Call& call);
+
+/// In the type that arithmetic happens in, so that a chain of 16-bit operations rounds once.
+Tensor widened(const Tensor& x);
+
+/// The primitives behind movement and indexing.
+Tensor view(const Tensor& x, const Window& window);
+Tensor update(const Tensor& base, const Tensor& value, const Window& window, const Tensor& offset = {});
+/// The window of a "view" or "update" node.
+Window window_of(const Node& node);
+/// `indices` as `i64` from 0, failing the run unless they lie from `lowest` to `limit - 1`.
+Tensor checked_index(const Tensor& indices, int64_t lowest, int64_t limit, const std::string& noun);
+/// `start`, checked so that `length` elements from it fit in `axis_length`.
+Tensor checked_start(const Tensor& start, int64_t length, int64_t axis_length);
+/// `gather_along_axis` for `i64` indices that are known to be in range.
+Tensor gather_in_range(const Tensor& x, const Tensor& indices, int64_t axis);
+/// `base` with each of `updates` added at its index along `axis`.
+Tensor scatter_add(const Tensor& base, const Tensor& indices, const Tensor& updates, int64_t axis);
+/// `[B..., M..., K...]` times `[B..., K..., N...]`, where B and K have the given numbers of axes.
+Tensor contract(const Tensor& a, const Tensor& b, int64_t batch_rank, int64_t depth_rank);
+/// A "contract" without batch axes, with its second operand rearranged into panels of `width` columns.
+Tensor contract_packed(const Call& call, int64_t width);
+/// The sorted axes that a reduction folds.
+Ints reduced_axes(const Node& node);
+inline Ints reduced_axes(const Call& call) { return reduced_axes(call.node()); }
+
+/// The variable behind a destination, or an error that says what a destination must be.
+const Node& variable_behind(const Value& destination);
+
+}  // namespace plait::detail

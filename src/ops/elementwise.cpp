@@ -1,0 +1,344 @@
+#include <numbers>
+
+#include "ops/build.hpp"
+
+namespace plait {
+
+using namespace detail;
+
+namespace {
+
+using Decomposition = std::function<Tensors(const Call&)>;
+using Gradient = std::function<Tensors(const Backward&)>;
+
+/// Operands of one type in `domain`, broadcast together.
+auto broadcasting(Domain domain, std::optional<DType> result = {}) {
+  return [=](const Call& call) -> Types {
+    TensorType type{result.value_or(call.dtype(0)), call.type(0).shape};
+    for (int i = 1; i < call.size(); ++i) {
+      require_same_dtype(call.type(0), call.type(i));
+      type.shape = broadcast(type.shape, call.type(i).shape);
+    }
+    require(domain, call.type(0));
+    return type;
+  };
+}
+
+Tensors no_gradient(const Backward&) { return {}; }
+
+OpDef primitive(std::string_view name, ScalarOp scalar, Domain domain, Gradient gradient = no_gradient) {
+  return {.name = name,
+          .kind = OpKind::elementwise,
+          .scalar = scalar,
+          .keeps_layout = true,
+          .infer = broadcasting(domain, is_comparison(scalar) ? std::optional(boolean) : std::nullopt),
+          .gradient = std::move(gradient)};
+}
+
+OpDef composite(std::string_view name, Domain domain, Decomposition decompose, Gradient gradient = {}) {
+  return {.name = name,
+          .keeps_layout = true,
+          .infer = broadcasting(domain),
+          .decompose = std::move(decompose),
+          .gradient = std::move(gradient)};
+}
+
+OpDef predicate(std::string_view name, Domain domain, Decomposition decompose) {
+  return {.name = name,
+          .keeps_layout = true,
+          .infer = broadcasting(domain, boolean),
+          .decompose = std::move(decompose)};
+}
+
+template <class Infer>
+OpDef with_infer(OpDef op, const Infer& infer) {
+  op.infer = infer;
+  return op;
+}
+
+Types infer_divide(const Call& call) {
+  if (is_integer(call.dtype(0)) && call.dtype(0) == call.dtype(1)) {
+    fail("/ is not defined on integers, {} and {}; use floor_divide or truncate_divide", call.type(0),
+         call.type(1));
+  }
+  return broadcasting(Domain::floating)(call);
+}
+
+Types infer_where(const Call& call) {
+  require(Domain::boolean, call.type(0), "the condition");
+  require_same_dtype(call.type(1), call.type(2));
+  return TensorType{call.dtype(1),
+                    broadcast(broadcast(call.type(0).shape, call.type(1).shape), call.type(2).shape)};
+}
+
+/// Whether truncating division rounded up, so that flooring needs a correction.
+Tensor rounded_up(const Tensor& remainder, const Tensor& divisor) {
+  return (remainder != 0) & ((remainder < 0) != (divisor < 0));
+}
+
+Tensor decompose_floor_divide(const Call& call) {
+  const Tensor a = widened(call[0]);
+  const Tensor b = widened(call[1]);
+  const Tensor remainder = truncate_modulo(a, b);
+  const Tensor correction = rounded_up(remainder, b).to(a);
+  if (is_integer(a.dtype())) return truncate_divide(a, b) - correction;
+  // Going through the exact remainder keeps 1 // 0.1 at 9, as in NumPy.
+  return where(b == 0, a / b, rint((a - remainder) / b - correction)).to(call[0]);
+}
+
+Tensor decompose_floor_modulo(const Call& call) {
+  const Tensor remainder = truncate_modulo(call[0], call[1]);
+  return where(rounded_up(remainder, call[1]), remainder + call[1], remainder);
+}
+
+/// Shares the gradient equally between operands that tie.
+Tensors extremum_gradient(const Backward& node) {
+  const Tensor share = where(node[0] == node[1], node.gradient() * 0.5, node.gradient());
+  return {where(node[0] == node.result(), share, 0), where(node[1] == node.result(), share, 0)};
+}
+
+Tensors power_gradient(const Backward& node) {
+  const Tensor base = node[0];
+  const Tensor exponent = node[1];
+  return {where(exponent == 0, 0, node.gradient() * exponent * power(base, exponent - 1)),
+          where(base == 0, 0, node.gradient() * node.result() * log(base))};
+}
+
+Tensors clamp_gradient(const Backward& node) {
+  const Tensor above = maximum(node[0], node[1]) > node[2];
+  return {where((node[0] >= node[1]) & (node[0] <= node[2]), node.gradient(), 0),
+          where((node[0] < node[1]) & ~above, node.gradient(), 0), where(above, node.gradient(), 0)};
+}
+
+OpTable primitives() {
+  using Op = ScalarOp;
+  using Node = const Backward&;
+  constexpr Domain any = Domain::any, number = Domain::number, floating = Domain::floating,
+                   integer = Domain::integer;
+  const auto pass_through = [](Node node) { return node.gradient(); };
+  return {
+      primitive("copy", Op::copy, any, pass_through),
+      primitive("contiguous", Op::copy, any, pass_through),
+      with_infer(primitive("cast", Op::cast, any, [](Node node) { return node.gradient().to(node[0]); }),
+                 [](const Call& call) { return TensorType{call->dtype(), call.type(0).shape}; }),
+      primitive("negate", Op::negate, number, [](Node node) { return -node.gradient(); }),
+      primitive("abs", Op::abs, number, [](Node node) { return node.gradient() * sign(node[0]); }),
+      primitive("exp", Op::exp, floating, [](Node node) { return node.gradient() * node.result(); }),
+      primitive("log", Op::log, floating, [](Node node) { return node.gradient() / node[0]; }),
+      primitive("sqrt", Op::sqrt, floating, [](Node node) { return node.gradient() * 0.5 / node.result(); }),
+      primitive("sin", Op::sin, floating, [](Node node) { return node.gradient() * cos(node[0]); }),
+      primitive("cos", Op::cos, floating, [](Node node) { return -node.gradient() * sin(node[0]); }),
+      primitive("tanh", Op::tanh, floating,
+                [](Node node) { return node.gradient() * (1 - square(node.result())); }),
+      primitive(
+          "erf", Op::erf, floating,
+          [](Node node) { return node.gradient() * (2 * std::numbers::inv_sqrtpi) * exp(-square(node[0])); }),
+      primitive("floor", Op::floor, number),
+      primitive("ceil", Op::ceil, number),
+      primitive("rint", Op::rint, number),
+      primitive("truncate", Op::truncate, number),
+      primitive("unsigned_popcount", Op::popcount, integer),
+      primitive("checked_index", Op::checked_index, integer),
+      primitive("add", Op::add, number, [](Node node) { return Tensors{node.gradient(), node.gradient()}; }),
+      primitive("subtract", Op::subtract, number,
+                [](Node node) { return Tensors{node.gradient(), -node.gradient()}; }),
+      primitive("multiply", Op::multiply, number,
+                [](Node node) { return Tensors{node.gradient() * node[1], node.gradient() * node[0]}; }),
+      with_infer(primitive("divide", Op::divide, floating,
+                           [](Node node) {
+                             const Tensor scaled = node.gradient() / node[1];
+                             return Tensors{scaled, -scaled * node.result()};
+                           }),
+                 infer_divide),
+      primitive("integer_divide", Op::divide, integer),
+      primitive("truncate_modulo", Op::modulo, number,
+                [](Node node) {
+                  return Tensors{node.gradient(), -node.gradient() * truncate_divide(node[0], node[1])};
+                }),
+      primitive("power", Op::power, number, power_gradient),
+      primitive("minimum", Op::minimum, any, extremum_gradient),
+      primitive("maximum", Op::maximum, any, extremum_gradient),
+      primitive("equal", Op::equal, any),
+      primitive("not_equal", Op::not_equal, any),
+      primitive("less", Op::less, any),
+      primitive("less_equal", Op::less_equal, any),
+      primitive("bitwise_and", Op::bitwise_and, integer),
+      primitive("bitwise_or", Op::bitwise_or, integer),
+      primitive("bitwise_xor", Op::bitwise_xor, integer),
+      primitive("left_shift", Op::left_shift, integer),
+      primitive("right_shift", Op::right_shift, integer),
+      primitive(
+          "keep_if_positive", Op::keep_if_positive, floating,
+          [](Node node) { return Tensors{Tensor(), apply("keep_if_positive", {node[0], node.gradient()})}; }),
+      with_infer(primitive("where", Op::select, any,
+                           [](Node node) {
+                             return Tensors{Tensor(), where(node[0], node.gradient(), 0),
+                                            where(node[0], 0, node.gradient())};
+                           }),
+                 infer_where),
+      with_infer(primitive("philox", Op::philox, integer), broadcasting(integer, u32)),
+  };
+}
+
+OpTable composites() {
+  using Node = const Call&;
+  constexpr Domain any = Domain::any, number = Domain::number, floating = Domain::floating,
+                   integer = Domain::integer;
+  constexpr double infinity = std::numeric_limits<double>::infinity();
+  return {
+      composite(
+          "square", number, [](Node call) { return call[0] * call[0]; },
+          [](const Backward& node) { return node.gradient() * (node[0] * 2); }),
+      composite("reciprocal", floating, [](Node call) { return 1 / call[0]; }),
+      composite("rsqrt", floating, [](Node call) { return (1 / sqrt(widened(call[0]))).to(call[0]); }),
+      composite(
+          "sign", number,
+          [](Node call) {
+            return where(call[0] != call[0], call[0], (call[0] > 0).to(call[0]) - (call[0] < 0).to(call[0]));
+          },
+          no_gradient),
+      composite(
+          "truncate_divide", number,
+          [](Node call) {
+            if (is_integer(call.dtype(0))) return apply("integer_divide", {call[0], call[1]});
+            return truncate(widened(call[0]) / widened(call[1])).to(call[0]);
+          },
+          no_gradient),
+      composite("floor_divide", number, decompose_floor_divide, no_gradient),
+      composite("floor_modulo", number, decompose_floor_modulo),
+      composite(
+          "clamp", number, [](Node call) { return minimum(maximum(call[0], call[1]), call[2]); },
+          clamp_gradient),
+      composite(
+          "clamp_min", number, [](Node call) { return maximum(call[0], call[1]); },
+          [](const Backward& node) {
+            return Tensors{where(node[0] >= node[1], node.gradient(), 0),
+                           where(node[0] < node[1], node.gradient(), 0)};
+          }),
+      composite(
+          "clamp_max", number, [](Node call) { return minimum(call[0], call[1]); },
+          [](const Backward& node) {
+            return Tensors{where(node[0] <= node[1], node.gradient(), 0),
+                           where(node[0] > node[1], node.gradient(), 0)};
+          }),
+      composite("bitwise_not", integer,
+                [](Node call) { return call[0] ^ constant(call.graph(), int64_t{-1}, call.dtype(0)); }),
+      composite("popcount", integer,
+                [](Node call) {
+                  return apply("unsigned_popcount", {call[0].to(unsigned_type(call.dtype(0)))}).to(call[0]);
+                }),
+      predicate("is_nan", floating, [](Node call) { return call[0] != call[0]; }),
+      predicate("is_inf", floating, [=](Node call) { return abs(call[0]) == infinity; }),
+      predicate("is_finite", floating, [=](Node call) { return abs(call[0]) < infinity; }),
+      predicate("greater", any, [](Node call) { return call[1] < call[0]; }),
+      predicate("greater_equal", any, [](Node call) { return call[1] <= call[0]; }),
+      predicate("logical_not", Domain::boolean, [](Node call) { return call[0] == false; }),
+      predicate("logical_and", Domain::boolean, [](Node call) { return minimum(call[0], call[1]); }),
+      predicate("logical_or", Domain::boolean, [](Node call) { return maximum(call[0], call[1]); }),
+      predicate("logical_xor", Domain::boolean, [](Node call) { return call[0] != call[1]; }),
+  };
+}
+
+Tensor tensor_among(std::string_view op, const Operand& a, const Operand& b) {
+  const Tensor* tensor = tensor_in(a) != nullptr ? tensor_in(a) : tensor_in(b);
+  checking(op, {}, Access::site(a), [&] {
+    if (tensor == nullptr) fail("at least one operand must be a tensor");
+  });
+  return *tensor;
+}
+
+Tensor binary(std::string_view op, const Operand& a, const Operand& b) {
+  const Site site = Access::site(a);
+  const Tensor like = tensor_among(op, a, b);
+  return apply(op, {to_tensor_like(op, a, like, site), to_tensor_like(op, b, like, site)}, {}, site);
+}
+
+Tensor bitwise(const std::string& suffix, const Operand& a, const Operand& b) {
+  const bool is_logical = tensor_among("bitwise_" + suffix, a, b).dtype() == boolean;
+  return binary((is_logical ? "logical_" : "bitwise_") + suffix, a, b);
+}
+
+}  // namespace
+
+OpTable detail::elementwise_ops() { return joined(primitives(), composites()); }
+
+#define PLAIT_UNARY(name) \
+  Tensor name(const Tensor& x, Site site) { return apply(#name, {x}, {}, site); }
+#define PLAIT_UNARY_METHOD(name) \
+  PLAIT_UNARY(name)              \
+  Tensor Tensor::name(Site site) const { return plait::name(*this, site); }
+#define PLAIT_BINARY(name) \
+  Tensor name(const Operand& a, const Operand& b) { return binary(#name, a, b); }
+#define PLAIT_OPERATOR(symbol, name) \
+  Tensor operator symbol(const Operand& a, const Operand& b) { return name(a, b); }
+
+// clang-format off
+PLAIT_UNARY_METHOD(abs) PLAIT_UNARY_METHOD(exp) PLAIT_UNARY_METHOD(log) PLAIT_UNARY_METHOD(sqrt)
+PLAIT_UNARY_METHOD(rsqrt) PLAIT_UNARY_METHOD(square) PLAIT_UNARY_METHOD(reciprocal) PLAIT_UNARY_METHOD(truncate)
+PLAIT_UNARY_METHOD(tanh)
+
+PLAIT_UNARY(sin) PLAIT_UNARY(cos) PLAIT_UNARY(erf) PLAIT_UNARY(is_nan) PLAIT_UNARY(is_inf) PLAIT_UNARY(is_finite)
+PLAIT_UNARY(negate) PLAIT_UNARY(sign) PLAIT_UNARY(floor) PLAIT_UNARY(ceil) PLAIT_UNARY(rint)
+PLAIT_UNARY(logical_not) PLAIT_UNARY(popcount)
+
+PLAIT_BINARY(add) PLAIT_BINARY(subtract) PLAIT_BINARY(multiply) PLAIT_BINARY(divide) PLAIT_BINARY(floor_divide)
+PLAIT_BINARY(truncate_divide) PLAIT_BINARY(floor_modulo) PLAIT_BINARY(truncate_modulo) PLAIT_BINARY(power)
+PLAIT_BINARY(minimum) PLAIT_BINARY(maximum) PLAIT_BINARY(equal) PLAIT_BINARY(not_equal) PLAIT_BINARY(less)
+PLAIT_BINARY(less_equal) PLAIT_BINARY(greater) PLAIT_BINARY(greater_equal) PLAIT_BINARY(logical_and)
+PLAIT_BINARY(logical_or) PLAIT_BINARY(logical_xor) PLAIT_BINARY(left_shift) PLAIT_BINARY(right_shift)
+
+PLAIT_OPERATOR(+, add) PLAIT_OPERATOR(-, subtract) PLAIT_OPERATOR(*, multiply) PLAIT_OPERATOR(/, divide)
+PLAIT_OPERATOR(%, floor_modulo) PLAIT_OPERATOR(&, bitwise_and) PLAIT_OPERATOR(|, bitwise_or)
+PLAIT_OPERATOR(^, bitwise_xor) PLAIT_OPERATOR(==, equal) PLAIT_OPERATOR(!=, not_equal) PLAIT_OPERATOR(<, less)
+PLAIT_OPERATOR(<=, less_equal) PLAIT_OPERATOR(>, greater) PLAIT_OPERATOR(>=, greater_equal)
+
+Tensor bitwise_and(const Operand& a, const Operand& b) { return bitwise("and", a, b); }
+// clang-format on
+Tensor bitwise_or(const Operand& a, const Operand& b) { return bitwise("or", a, b); }
+Tensor bitwise_xor(const Operand& a, const Operand& b) { return bitwise("xor", a, b); }
+
+Tensor bitwise_not(const Tensor& x, Site site) {
+  return apply(x.dtype() == boolean ? "logical_not" : "bitwise_not", {x}, {}, site);
+}
+
+Tensor operator-(const Operand& x) { return negate(tensor_among("negate", x, x), Access::site(x)); }
+Tensor operator~(const Operand& x) { return bitwise_not(tensor_among("bitwise_not", x, x), Access::site(x)); }
+
+Tensor where(const Tensor& condition, const Operand& a, const Operand& b, Site site) {
+  const Tensor* given = tensor_in(a) != nullptr ? tensor_in(a) : tensor_in(b);
+  const bool is_real =
+      std::holds_alternative<double>(Access::value(a)) || std::holds_alternative<double>(Access::value(b));
+  std::vector<Tensor> operands = {condition};
+  checking("where", condition, site, [&] {
+    const DType dtype = given != nullptr ? given->dtype() : is_real ? f32 : i64;
+    for (const Operand* choice : {&a, &b})
+      operands.push_back(to_tensor(*choice, Access::graph(condition.graph()), dtype));
+  });
+  return apply("where", operands, {}, site);
+}
+
+Tensor clamp(const Tensor& x, const Operand& low, const Operand& high, Site site) {
+  return apply("clamp", {x, to_tensor_like("clamp", low, x, site), to_tensor_like("clamp", high, x, site)},
+               {}, site);
+}
+
+Tensor Tensor::clamp(const Operand& low, const Operand& high, Site site) const {
+  return plait::clamp(*this, low, high, site);
+}
+
+Tensor Tensor::clamp_min(const Operand& low, Site site) const {
+  return apply("clamp_min", {*this, to_tensor_like("clamp_min", low, *this, site)}, {}, site);
+}
+
+Tensor Tensor::clamp_max(const Operand& high, Site site) const {
+  return apply("clamp_max", {*this, to_tensor_like("clamp_max", high, *this, site)}, {}, site);
+}
+
+Tensor Tensor::to(DType target, Site site) const {
+  return dtype() == target ? *this : apply("cast", {*this}, {{"dtype", target}}, site);
+}
+
+Tensor Tensor::to(const Tensor& other, Site site) const { return to(other.dtype(), site); }
+Tensor Tensor::contiguous(Site site) const { return apply("contiguous", {*this}, {}, site); }
+
+}  // namespace plait

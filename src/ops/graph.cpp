@@ -1,0 +1,284 @@
+// Graphs, the nodes that have no operands, and those that give a graph its structure.
+#include <algorithm>
+
+#include "ir/scalar_math.hpp"
+#include "ops/build.hpp"
+
+namespace plait {
+
+using namespace detail;
+
+namespace {
+
+Types declared_type(const Call& call) {
+  const Dims shape = call->dims("shape");
+  return TensorType{call->dtype(), shape};
+}
+
+Types infer_write(const Call& call) {
+  variable_behind(call.node().inputs[0]);
+  require_same_dtype(call.type(0), call.type(1));
+  require_broadcasts_to(call.type(1), call.type(0).shape, "the value");
+  return same_as_input(call);
+}
+
+Types infer_gradients(const Call& call) {
+  require(Domain::floating, call.type(0), "the loss");
+  if (!may_equal(product(call.type(0).shape), 1))
+    fail("the loss must be one number, got {}; sum it first", call.type(0));
+  Types types;
+  for (int i = 1; i < call.size(); ++i) {
+    require(Domain::floating, call.type(i), "a tensor to differentiate by");
+    types.push_back({call.dtype(i), call.type(i).shape});
+  }
+  return types;
+}
+
+Types infer_custom_gradient(const Call& call) {
+  const std::vector<Value>& gradients = call.node().subgraphs.at(0).results;
+  if (std::ssize(gradients) != call.size() - 1) {
+    fail("the rule must give {} gradients, gave {}", call.size() - 1, gradients.size());
+  }
+  for (int i = 1; i < call.size(); ++i) {
+    const TensorType& given = gradients[i - 1].type();
+    if (given.dtype != call.dtype(i) || !may_equal(given.shape, call.type(i).shape)) {
+      fail("gradient {} must be {}, got {}", i - 1, call.type(i), given);
+    }
+  }
+  return same_as_floating_input(call);
+}
+
+Tensor first_operand(const Call& call) { return call[0]; }
+
+/// Adds an input or a variable. The name is checked first, so that a refusal leaves nothing behind.
+Tensor add_named(const GraphRef& graph, std::string_view op, const std::string& name, DType dtype,
+                 const Dims& shape, Site site) {
+  const auto origin =
+      std::make_shared<Origin>(Origin{std::string(op), graph->prefix + name, describe_site(site)});
+  if (name.empty()) throw origin->error("the name is empty");
+  if (graph->values_by_name.contains(origin->name))
+    throw origin->error("the graph already has a tensor of that name");
+  const Tensor tensor = apply_in(graph, op, {}, {{"dtype", dtype}, {"shape", shape}}, site)[0];
+  Access::node(tensor)->origin = origin;
+  graph->give_name(value_of(tensor), origin->name);
+  return tensor;
+}
+
+std::vector<Tensor> all_of_kind(const GraphRef& graph, std::string_view op) {
+  std::vector<Tensor> tensors;
+  for (Node& node : graph->nodes) {
+    if (node.is(op)) tensors.push_back(Access::tensor(graph, &node, 0));
+  }
+  return tensors;
+}
+
+Variable& variable_of(const Tensor& tensor, std::string_view method) {
+  if (!tensor.is_variable())
+    fail("{}: {} is not a variable; compile and run it to get its value", method, tensor);
+  return *node_of(tensor).variable;
+}
+
+}  // namespace
+
+OpTable detail::graph_ops() {
+  using enum OpKind;
+  return {
+      {.name = "input", .kind = source, .infer = declared_type},
+      {.name = "variable", .kind = source, .infer = declared_type},
+      {.name = "empty", .kind = source, .infer = declared_type},
+      {.name = "prepared", .kind = source, .infer = declared_type},
+      {.name = "none", .kind = source, .infer = [](const Call&) { return TensorType{f32, {0}}; }},
+      {.name = "constant",
+       .kind = source,
+       .infer = [](const Call& call) { return TensorType{call->array().dtype(), call->array().shape()}; }},
+      {.name = "write", .kind = structural, .infer = infer_write},
+      {.name = "gradients", .kind = structural, .infer = infer_gradients},
+      {.name = "identity",
+       .keeps_layout = true,
+       .infer = same_as_input,
+       .decompose = first_operand,
+       .gradient = [](const Backward& node) { return node.gradient(); },
+       .window = [](const Call& call) { return Window::dense(call.sizes(0)); }},
+      {.name = "stop_gradient",
+       .keeps_layout = true,
+       .infer = same_as_input,
+       .decompose = first_operand,
+       .gradient = [](const Backward&) { return Tensor(); }},
+      {.name = "custom_gradient",
+       .keeps_layout = true,
+       .infer = infer_custom_gradient,
+       .decompose = first_operand,
+       .gradient =
+           [](const Backward& node) {
+             const auto arguments =
+                 joined(part(node.operands(), 1), std::vector{node.result(), node.gradient()});
+             return joined(std::vector{Tensor()}, inline_subgraph(node.node().subgraphs[0], arguments));
+           }},
+  };
+}
+
+const Node& detail::variable_behind(const Value& destination) {
+  const Node* node = destination.node;
+  while (node->op->window || node->is("write")) node = node->inputs[0].node;
+  if (!node->is("variable")) {
+    fail(
+        "the destination must be a variable or a view of one, but comes from {}; slice_update gives a "
+        "changed copy",
+        quote(node->origin->name));
+  }
+  return *node;
+}
+
+NameScope::NameScope(GraphRef graph, const std::string& name)
+    : graph_(std::move(graph)), outer_prefix_(graph_->prefix) {
+  if (name.empty()) return;
+  graph_->scopes.insert(graph_->prefix + name);
+  graph_->prefix += name + "/";
+}
+
+NameScope::~NameScope() {
+  if (graph_) graph_->prefix = std::move(outer_prefix_);
+}
+
+Graph::Graph(const GraphOptions& options) : data_(std::make_shared<GraphData>()) {
+  data_->seed = options.seed;
+}
+
+Tensor Graph::input(const std::string& name, DType dtype, const Dims& shape, Site site) const {
+  return add_named(data_, "input", name, dtype, shape, site);
+}
+
+Tensor Graph::constant(const Array& value, Site site) const {
+  const SiteScope scope(site);
+  return shared_constant(*this, value.to(Device()).copy());
+}
+
+Tensor Graph::variable(const std::string& name, const Array& initial, const VariableOptions& options,
+                       Site site) const {
+  auto storage = std::make_shared<Variable>(data_->prefix + name, initial,
+                                            options.trainable && is_floating(initial.dtype()));
+  const Tensor tensor = add_named(data_, "variable", name, initial.dtype(), initial.shape(), site);
+  Access::node(tensor)->variable = std::move(storage);
+  return tensor;
+}
+
+NameScope Graph::scope(const std::string& name) const { return {data_, name}; }
+
+std::string Graph::unique_name(const std::string& name) const {
+  std::string candidate = name;
+  for (int count = 1; data_->values_by_name.contains(data_->prefix + candidate) ||
+                      data_->scopes.contains(data_->prefix + candidate);
+       ++count) {
+    candidate = format("{}_{}", name, count);
+  }
+  return candidate;
+}
+
+std::uint64_t Graph::next_seed() const {
+  constexpr std::uint64_t stream = ~std::uint64_t{0};  // Runs count their streams up from 0.
+  const std::uint64_t position = 2 * data_->seeds_drawn++;
+  return std::uint64_t{philox(data_->seed, stream, position)} << 32 |
+         philox(data_->seed, stream, position + 1);
+}
+
+Tensor Graph::tensor(const std::string& name) const {
+  const auto entry = data_->values_by_name.find(name);
+  if (entry == data_->values_by_name.end()) fail("the graph has no tensor named {}", quote(name));
+  return tensor_of(data_, entry->second);
+}
+
+std::vector<Tensor> Graph::inputs() const { return all_of_kind(data_, "input"); }
+std::vector<Tensor> Graph::variables() const { return all_of_kind(data_, "variable"); }
+std::string to_string(const Graph& graph) { return to_string(*Access::graph(graph)); }
+
+Graph Tensor::graph() const {
+  type_of(*this);
+  return Access::handle(graph_);
+}
+
+DType Tensor::dtype() const { return type_of(*this).dtype; }
+const Dims& Tensor::shape() const { return type_of(*this).shape; }
+const Dim& Tensor::dim(std::int64_t axis) const { return shape()[normalize_axis(axis, rank())]; }
+std::optional<Layout> Tensor::layout() const { return type_of(*this).layout; }
+std::string to_string(const Tensor& tensor) {
+  return tensor.is_defined() ? to_string(type_of(tensor)) : "undefined";
+}
+
+std::string Tensor::name() const {
+  const auto& names = Access::graph(graph())->names_by_value;
+  const auto entry = names.find(value_of(*this));
+  return entry == names.end() ? "" : entry->second;
+}
+
+Tensor Tensor::named(const std::string& name) const {
+  if (name.empty()) fail("named: the name is empty");
+  const Tensor tensor = this->name().empty() ? *this : identity();
+  graph_->give_name(value_of(tensor), graph_->prefix + name);
+  const Origin& origin = *node_->origin;
+  tensor.node_->origin =
+      std::make_shared<Origin>(Origin{origin.operation, graph_->prefix + name, origin.site});
+  return tensor;
+}
+
+bool Tensor::is_variable() const { return is_defined() && node_->variable; }
+bool Tensor::is_trainable() const {
+  return is_variable() && node_->variable->is_parameter() && !node_->variable->frozen;
+}
+void Tensor::freeze(bool frozen) const { variable_of(*this, "freeze").frozen = frozen; }
+Array Tensor::value() const { return variable_of(*this, "value").read(); }
+void Tensor::set(const Array& array) const { variable_of(*this, "set").write(array); }
+Tensor Tensor::move_to(const Tensor& destination, Site site) const {
+  return assign(destination, *this, {}, site);
+}
+
+Tensor Tensor::identity(const std::vector<Tensor>& after, Site site) const {
+  return apply("identity", joined(std::vector{*this}, after), {}, site);
+}
+
+Tensor assign(const Tensor& destination, const Operand& value, const AssignOptions& options, Site site) {
+  return apply("write", {destination, to_tensor_like("write", value, destination, site)},
+               {{"optimizer", options.optimizer}}, site);
+}
+
+std::vector<Tensor> gradients(const Tensor& loss, const std::vector<Tensor>& tensors, Site site) {
+  return apply_all("gradients", joined(std::vector{loss}, tensors), {}, site);
+}
+
+std::vector<Tensor> parameters_of(const Tensor& tensor) {
+  const GraphRef graph = Access::graph(tensor.graph());
+  std::vector<Tensor> parameters;
+  for (Node* node : ancestors({value_of(tensor)})) {
+    if (Tensor candidate = Access::tensor(graph, node, 0); candidate.is_trainable())
+      parameters.push_back(std::move(candidate));
+  }
+  return parameters;
+}
+
+Tensor stop_gradient(const Tensor& x, Site site) { return apply("stop_gradient", {x}, {}, site); }
+
+Tensor custom_gradient(const Tensor& result, const std::vector<Tensor>& inputs, const GradientRule& rule,
+                       Site site) {
+  const Graph body;
+  Subgraph subgraph{.graph = Access::graph(body)};
+  const auto parameter = [&](const Tensor& like) {
+    const Tensor tensor =
+        body.input(format("operand {}", subgraph.parameters.size()), like.dtype(), like.shape(), site);
+    subgraph.parameters.push_back(value_of(tensor));
+    return tensor;
+  };
+  std::vector<Tensor> parameters(inputs.size());
+  std::ranges::transform(inputs, parameters.begin(), parameter);
+  const Tensor result_parameter = parameter(result);
+  const std::vector<Tensor> traced = rule(parameters, result_parameter, parameter(result));
+  checking("custom_gradient", result, site, [&] {
+    const bool is_closed = body.variables().empty() && body.inputs().size() == subgraph.parameters.size();
+    for (const Tensor& gradient : traced) {
+      if (gradient.graph() != body || !is_closed) fail("the rule may use only the tensors that it is passed");
+      subgraph.results.push_back(value_of(gradient));
+    }
+  });
+  return apply_in(Access::graph(result), "custom_gradient", joined(std::vector{result}, inputs), {}, site,
+                  {subgraph})[0];
+}
+
+}  // namespace plait

@@ -1,0 +1,172 @@
+#include "ops/build.hpp"
+
+namespace plait {
+
+using namespace detail;
+
+namespace {
+
+auto reducing(Domain domain, std::optional<DType> result = {}) {
+  return [=](const Call& call) -> Types {
+    require(domain, call.type(0));
+    const Ints axes = reduced_axes(call);
+    TensorType type{result.value_or(call.dtype(0))};
+    for (int axis = 0; axis < call.type(0).rank(); ++axis) {
+      if (!contains(axes, axis)) {
+        type.shape.push_back(call.type(0).shape[axis]);
+      } else if (call->flag("keep_dims")) {
+        type.shape.emplace_back(1);
+      }
+    }
+    return type;
+  };
+}
+
+/// A result, or its gradient, with the reduced axes back in place at length 1.
+Tensor with_kept_axes(const Call& call, const Tensor& reduced) {
+  Shape shape = call.sizes(0);
+  for (const int64_t axis : reduced_axes(call)) shape[axis] = 1;
+  return reduced.reshape(shape);
+}
+
+/// `op` on `x` over the axes of `call`.
+Tensor reduce_like(const Call& call, std::string_view op, const Tensor& x) {
+  return apply(op, {x}, call.node().attributes);
+}
+
+/// Shares the gradient equally between the elements that tie.
+Tensor extremum_gradient(const Backward& node) {
+  const Tensor wins = node[0] == with_kept_axes(node, node.result());
+  const Tensor gradient = widened(with_kept_axes(node, node.gradient()));
+  return where(wins, gradient / wins.to(gradient).sum(reduced_axes(node), true), 0).to(node[0]);
+}
+
+/// The product of the other elements, without dividing by a zero.
+Tensor product_gradient(const Backward& node) {
+  const Ints axes = reduced_axes(node);
+  const Tensor is_zero = node[0] == 0;
+  const Tensor factors = where(is_zero, 1, node[0]);
+  const Tensor other_zeros = is_zero.to(i64).sum(axes, true) - is_zero.to(i64);
+  return where(other_zeros == 0, factors.prod(axes, true) / factors, 0) *
+         with_kept_axes(node, node.gradient());
+}
+
+OpDef position_of(std::string_view name, std::string_view extremum) {
+  return {.name = name,
+          .infer =
+              [](const Call& call) {
+                if (call.type(0).shape[reduced_axes(call).at(0)] == Dim(0))
+                  fail("the axis of {} is empty", call.type(0));
+                return reducing(Domain::any, i64)(call);
+              },
+          .decompose =
+              [=](const Call& call) {
+                const Tensor x = call[0];
+                const int64_t axis = reduced_axes(call)[0];
+                const int64_t length = x.dim(axis).size();
+                // A NaN makes the extremum NaN, which equals nothing: then only the NaNs qualify.
+                Tensor qualifies = x == with_kept_axes(call, reduce_like(call, extremum, x));
+                if (is_floating(x.dtype())) qualifies = qualifies | is_nan(x);
+                const Tensor positions = call.graph().iota(x.shape(), axis, length < (1 << 24) ? f32 : i64);
+                return reduce_like(call, "min", where(qualifies, positions, length)).to(i64);
+              }};
+}
+
+Tensor reduction(std::string_view op, const Tensor& x, const Axes& axes, bool keep_dims, Site site) {
+  Attributes attributes = {{"keep_dims", keep_dims}};
+  if (const auto& list = axes.list()) attributes.set("axes", *list);
+  return apply(op, {x}, attributes, site);
+}
+
+}  // namespace
+
+Ints detail::reduced_axes(const Node& node) {
+  return normalize_axes(node.attributes.has("axes") ? Axes(node.attributes.ints("axes")) : Axes(),
+                        node.inputs[0].type().rank());
+}
+
+OpTable detail::reduction_ops() {
+  constexpr OpKind reduce = OpKind::reduce;
+  return {
+      {.name = "sum",
+       .kind = reduce,
+       .scalar = ScalarOp::add,
+       .infer = reducing(Domain::number),
+       .gradient =
+           [](const Backward& node) {
+             return with_kept_axes(node, node.gradient()).broadcast_to(node[0].shape());
+           }},
+      {.name = "prod",
+       .kind = reduce,
+       .scalar = ScalarOp::multiply,
+       .infer = reducing(Domain::number),
+       .gradient = product_gradient},
+      {.name = "max",
+       .kind = reduce,
+       .scalar = ScalarOp::maximum,
+       .infer = reducing(Domain::any),
+       .gradient = extremum_gradient},
+      {.name = "min",
+       .kind = reduce,
+       .scalar = ScalarOp::minimum,
+       .infer = reducing(Domain::any),
+       .gradient = extremum_gradient},
+      {.name = "mean",
+       .infer = reducing(Domain::floating),
+       .decompose =
+           [](const Call& call) {
+             const int64_t count = element_count(pick(call.sizes(0), reduced_axes(call)));
+             return (reduce_like(call, "sum", widened(call[0])) / count).to(call[0]);
+           }},
+      {.name = "variance",
+       .infer = reducing(Domain::floating),
+       .decompose =
+           [](const Call& call) {
+             const Tensor x = widened(call[0]);
+             return reduce_like(call, "mean", square(x - x.mean(reduced_axes(call), true))).to(call[0]);
+           }},
+      {.name = "norm2",
+       .infer = reducing(Domain::floating),
+       .decompose =
+           [](const Call& call) {
+             return sqrt(reduce_like(call, "sum", square(widened(call[0])))).to(call[0]);
+           },
+       .gradient =
+           [](const Backward& node) {
+             const Tensor norm = with_kept_axes(node, node.result());
+             return where(norm == 0, 0, node[0] / norm) * with_kept_axes(node, node.gradient());
+           }},
+      {.name = "any",
+       .infer = reducing(Domain::any, boolean),
+       .decompose = [](const Call& call) { return reduce_like(call, "max", call[0].to(boolean)); }},
+      {.name = "all",
+       .infer = reducing(Domain::any, boolean),
+       .decompose = [](const Call& call) { return reduce_like(call, "min", call[0].to(boolean)); }},
+      position_of("argmax", "max"),
+      position_of("argmin", "min"),
+  };
+}
+
+#define PLAIT_REDUCTION(name, Over)                                 \
+  Tensor Tensor::name(Over axes, bool keep_dims, Site site) const { \
+    return reduction(#name, *this, axes, keep_dims, site);          \
+  }
+
+PLAIT_REDUCTION(sum, const Axes&)
+PLAIT_REDUCTION(mean, const Axes&)
+PLAIT_REDUCTION(prod, const Axes&)
+PLAIT_REDUCTION(max, const Axes&)
+PLAIT_REDUCTION(min, const Axes&)
+PLAIT_REDUCTION(norm2, const Axes&)
+PLAIT_REDUCTION(variance, const Axes&)
+PLAIT_REDUCTION(any, const Axes&)
+PLAIT_REDUCTION(all, const Axes&)
+PLAIT_REDUCTION(argmax, std::int64_t)
+PLAIT_REDUCTION(argmin, std::int64_t)
+
+Tensor Tensor::reduce(Reduction kind, const Axes& axes, Site site) const {
+  constexpr std::array names = {"sum", "mean", "max", "min", "norm2"};
+  return reduction(names.at(static_cast<std::size_t>(kind)), *this, axes, true, site);
+}
+
+}  // namespace plait

@@ -1,0 +1,120 @@
+// The two primitives that move elements: reading a window, and overwriting one.
+#include "ops/build.hpp"
+
+namespace plait::detail {
+namespace {
+
+Attributes describe(Window window) {
+  // A stride that is never taken must not tell equal windows apart.
+  for (std::size_t axis = 0; axis < window.shape.size(); ++axis) {
+    if (window.shape[axis] == 1) window.strides[axis] = 0;
+  }
+  return {{"shape", window.shape}, {"strides", window.strides}, {"offset", window.offset}};
+}
+
+/// The position of each element of `window`, as `i64`.
+Tensor positions(const Graph& graph, const Window& window) {
+  Tensor result = graph.full(window.shape, window.offset, i64);
+  for (int axis = 0; axis < std::ssize(window.shape); ++axis) {
+    result = result + graph.iota(window.shape, axis) * window.strides[axis];
+  }
+  return result;
+}
+
+/// The shortest of the axes that make a window land on one element twice.
+int overlapping_axis(const Window& window) {
+  int shortest = -1;
+  for (int axis = 0; axis < std::ssize(window.shape); ++axis) {
+    for (int other = 0; other < std::ssize(window.shape); ++other) {
+      const bool collide =
+          other != axis &&
+          !Window{pick(window.shape, {axis, other}), pick(window.strides, {axis, other})}.is_injective();
+      if (collide && (shortest < 0 || window.shape[axis] < window.shape[shortest])) shortest = axis;
+    }
+  }
+  return shortest;
+}
+
+/// `sum` with `values` added through a window that may overlap itself. Slices that do not are added one by
+/// one, as for the taps of a pooling window, unless there would be more than `budget`.
+Tensor add_through(Tensor sum, const Tensor& values, const Window& window, int64_t budget) {
+  if (window.is_injective()) return update(sum, view(sum, window) + values, window);
+  const int axis = overlapping_axis(window);
+  if (axis < 0 || window.shape[axis] > budget) {
+    return scatter_add(sum.flatten(), positions(sum.graph(), window).flatten(), values.flatten(), 0)
+        .reshape(sum.shape());
+  }
+  for (int64_t i = 0; i < window.shape[axis]; ++i) {
+    sum = add_through(sum, values.slice(axis, {i, i + 1}), window.sliced(axis, {i, 1, 1}),
+                      budget / window.shape[axis]);
+  }
+  return sum;
+}
+
+Tensor view_gradient(const Backward& node) {
+  Window window = window_of(node.node());
+  const Tensor nothing = zeros(node.graph(), node.type(0));
+  if (window.size() == 0) return nothing;
+  Ints repeated;
+  for (int axis = 0; axis < std::ssize(window.shape); ++axis) {
+    if (window.strides[axis] != 0) continue;
+    repeated.push_back(axis);
+    window.shape[axis] = 1;
+  }
+  const Tensor gradient = node.gradient().sum(repeated, true);
+  if (window.is_injective()) return update(nothing, gradient, window);
+  return add_through(widened(nothing), widened(gradient), window, 128).to(gradient);
+}
+
+Tensors update_gradient(const Backward& node) {
+  const Window window = window_of(node.node());
+  const Tensor gradient = node.gradient();
+  const Tensor part = node.has(2) ? gather_in_range(gradient.flatten(),
+                                                    positions(node.graph(), window).flatten() + node[2], 0)
+                                        .reshape(window.shape)
+                                  : view(gradient, window);
+  return {update(gradient, zeros(node.graph(), node.type(1)), window, node[2]), part};
+}
+
+}  // namespace
+
+Window window_of(const Node& node) {
+  return {node.attributes.ints("shape"), node.attributes.ints("strides"), node.attributes.integer("offset")};
+}
+
+Tensor view(const Tensor& x, const Window& window) { return apply("view", {x}, describe(window)); }
+
+Tensor update(const Tensor& base, const Tensor& value, const Window& window, const Tensor& offset) {
+  std::vector<Tensor> operands = {base, value};
+  if (offset.is_defined()) operands.push_back(offset);
+  return apply("update", operands, describe(window));
+}
+
+OpTable window_ops() {
+  return {
+      {.name = "view",
+       .kind = OpKind::view,
+       .infer =
+           [](const Call& call) {
+             const Window window = window_of(call.node());
+             window.check_within(call.type(0).size());
+             return TensorType{call.dtype(0), window.shape};
+           },
+       .gradient = view_gradient},
+      {.name = "update",
+       .kind = OpKind::update,
+       .infer =
+           [](const Call& call) {
+             const Window window = window_of(call.node());
+             window.check_within(call.type(0).size());
+             if (!window.is_injective())
+               fail("the destination, {}, may hold an element more than once", window);
+             require_type(call, 1, "the value", call.dtype(0), window.shape);
+             require_type(call, 2, "the offset", i64, {});
+             return same_as_input(call);
+           },
+       .gradient = update_gradient},
+  };
+}
+
+}  // namespace plait::detail
