@@ -6,9 +6,16 @@
 namespace plait::detail {
 
 void GraphData::give_name(const Value& value, const std::string& name) {
+  const std::scoped_lock lock(names_mutex_);
   if (!values_by_name.emplace(name, value).second)
     fail("the graph already has a tensor named {}", quote(name));
   names_by_value.emplace(value, name);
+}
+
+bool GraphData::has_named(std::string_view operation, std::string_view name) const {
+  const std::shared_lock lock(names_mutex_);
+  const auto entry = values_by_name.find(name);
+  return entry != values_by_name.end() && entry->second.node->is(operation);
 }
 
 const TensorType& type_of(const Tensor& tensor) {

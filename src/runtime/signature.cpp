@@ -2,17 +2,12 @@
 
 #include <algorithm>
 
+#include "ir/graph_data.hpp"
+
 namespace plait::detail {
 namespace {
 
-std::set<std::string> names_of(const std::vector<Tensor>& tensors) {
-  std::set<std::string> names;
-  for (const Tensor& tensor : tensors) names.insert(tensor.name());
-  return names;
-}
-
-template <class Names>
-std::string list_names(const Names& names) {
+std::string list_names(const std::vector<std::string>& names) {
   return names.empty() ? "none" : join(names, ", ", [](const std::string& name) { return quote(name); });
 }
 
@@ -68,9 +63,7 @@ class Signature::NamedLengths {
 };
 
 Signature::Signature(const Source& source, const Graph& graph, const std::vector<Tensor>& outputs)
-    : source_(source),
-      graph_inputs_(names_of(graph.inputs())),
-      graph_variables_(names_of(graph.variables())) {
+    : source_(source), graph_(Access::graph(graph)) {
   std::vector<std::string> names;
   for (const Tensor& output : outputs) {
     names.push_back(output.name());
@@ -127,9 +120,10 @@ std::string Signature::describe_output(std::size_t position) const {
 }
 
 void Signature::check_input_name(const std::string& name) const {
-  if (!graph_inputs_.contains(name)) {
-    fail("unknown input {}; the graph has {}", quote(name), list_names(graph_inputs_));
-  }
+  if (graph_->has_named("input", name)) return;
+  std::vector<std::string> needed;
+  for (const Source::Input& input : inputs()) needed.push_back(input.name);
+  fail("unknown input {}; this executable takes {}", quote(name), list_names(needed));
 }
 
 std::size_t Signature::position_of(const OutputKey& key) const {
@@ -167,7 +161,7 @@ std::vector<std::optional<Array>> Signature::check_outputs(const OutputArrays& o
 
 std::vector<Arguments::BoundVariable> Signature::check_variables(const NamedArrays& variables) const {
   for (const auto& [name, array] : variables) {
-    if (!graph_variables_.contains(name)) fail("unknown variable {}", quote(name));
+    if (!graph_->has_named("variable", name)) fail("unknown variable {}", quote(name));
   }
   std::vector<Arguments::BoundVariable> bound;
   for (const std::shared_ptr<Variable>& variable : source_.variables) {

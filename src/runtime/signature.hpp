@@ -1,7 +1,5 @@
 #pragma once
 
-#include <set>
-
 #include "compiler/compiler.hpp"
 #include "plait/executable.hpp"
 
@@ -49,8 +47,7 @@ class Signature {
   std::vector<Arguments::BoundVariable> check_variables(const NamedArrays& variables) const;
 
   const Source& source_;
-  std::set<std::string> graph_inputs_;
-  std::set<std::string> graph_variables_;
+  std::shared_ptr<const GraphData> graph_;
   std::vector<TensorType> output_types_;
   std::shared_ptr<const std::vector<std::string>> output_names_;
 };
