@@ -1,9 +1,150 @@
 #include "backends/cuda/backend.hpp"
 
-namespace plait::detail::cuda {
+#include <algorithm>
 
-std::unique_ptr<Backend> make_backend(DeviceDriver& device, const BackendOptions& /*options*/) {
-  fail("{} cannot run programs yet", device.name());
+#include "backends/cuda/kernel_cache.hpp"
+#include "backends/cuda/runner.hpp"
+#include "ops/kernel_ops.hpp"
+
+namespace plait::detail::cuda {
+namespace {
+
+using HandKernel = Launches (*)(const CallStep&, const StepContext&);
+
+HandKernel find_hand_kernel(std::string_view operation) {
+  static constexpr std::array<std::pair<std::string_view, HandKernel>, 8> kernels = {{
+      {"scatter_add", scatter_add_launches},
+      {"top_k_rows", top_k_rows_launches},
+      {"hamming_rows", hamming_launches},
+      {"hamming_top_k", hamming_top_k_launches},
+      {"max_pool", max_pool_launches},
+      {"max_pool_gradient", max_pool_gradient_launches},
+      {"gru_loop", gru_launches},
+      {"gru_loop_gradient", gru_gradient_launches},
+  }};
+  const auto found = std::ranges::find(kernels, operation, [](const auto& entry) { return entry.first; });
+  return found == kernels.end() ? nullptr : found->second;
+}
+
+Launches call_launches(const CallStep& call, const StepContext& context) {
+  const HandKernel kernel = find_hand_kernel(call.op->name);
+  if (kernel == nullptr) fail("the CUDA back end has no kernel for {}", call.op->name);
+  return kernel(call, context);
+}
+
+std::vector<KernelLaunch> launches_of(const Step& step, const StepContext& context) {
+  if (const auto* call = std::get_if<CallStep>(&step.work)) return call_launches(*call, context).kernels;
+  if (const auto* product = std::get_if<ContractionStep>(&step.work))
+    return {contraction_launch(*product, context)};
+  const std::vector<Kernel>& kernels = std::get<FusedStep>(step.work).kernels;
+  if (kernels.front().reduced_rank > 0) return {reduction_launch(kernels.front(), context)};
+  return elementwise_launches(kernels, context);
+}
+
+class GpuProgram final : public LoadedProgram {
+ public:
+  GpuProgram(const Gpu& gpu, const Program& program, const BackendOptions& options)
+      : gpu_(gpu), program_(program) {
+    std::vector<int> last_tasks;
+    for (const Step& step : program.steps) {
+      const std::size_t first = tasks_.size();
+      add_tasks(step, options);
+      for (const int earlier : step.after) tasks_[first].after.push_back(last_tasks[earlier]);
+      for (std::size_t task = first + 1; task < tasks_.size(); ++task)
+        tasks_[task].after = {static_cast<int>(task) - 1};
+      last_tasks.push_back(static_cast<int>(tasks_.size()) - 1);
+    }
+    load_functions();
+  }
+
+  std::unique_ptr<Runner> make_runner() const override {
+    return cuda::make_runner(gpu_, tasks_, program_.checks);
+  }
+
+ private:
+  void add_tasks(const Step& step, const BackendOptions& options) {
+    StepContext context = {.hardware = gpu_.hardware(), .checks = program_.checks, .scratch = step.scratch};
+    std::ranges::copy_if(step.writes, std::back_inserter(context.guarded_buffers), [&](int buffer) {
+      return !program_.checks.empty() && program_.buffers[buffer].role == Buffer::Role::variable;
+    });
+    if (const auto* product = std::get_if<ContractionStep>(&step.work);
+        product != nullptr && is_library_product(*product) && gpu_.can_run()) {
+      const Gpu::Scope scope(gpu_);
+      if (LibraryProduct call(gpu_, *product, step.scratch, options.allow_tf32); call.is_supported()) {
+        return tasks_.push_back({std::move(call)});
+      }
+    }
+    for (KernelLaunch& launch : launches_of(step, context)) tasks_.push_back({std::move(launch)});
+  }
+
+  void load_functions() {
+    std::vector<KernelLaunch*> launches;
+    for (Task& task : tasks_) {
+      if (auto* launch = std::get_if<KernelLaunch>(&task.work)) launches.push_back(launch);
+    }
+    load_kernels(gpu_, launches);
+  }
+
+  const Gpu& gpu_;
+  const Program& program_;
+  std::vector<Task> tasks_;
+};
+
+class GpuBackend final : public Backend {
+ public:
+  GpuBackend(const Gpu& gpu, const BackendOptions& options) : gpu_(gpu), options_(options) {}
+
+  bool claims(const Call& call) const override {
+    const std::string_view operation = call.node().op->name;
+    for (int input = 0; input < call.size(); ++input) {
+      if (call.has(input) && call.type(input).size() == 0) return false;
+    }
+    if (operation == "contract") return is_floating(call.dtype(0));
+    if (operation == "gru_loop") return has_gru_kernel(call.dtype(1), call.sizes(1), gpu_.hardware());
+    if (operation == "gru_loop_gradient")
+      return has_gru_kernel(call.dtype(0), call.sizes(0), gpu_.hardware());
+    return find_hand_kernel(operation) != nullptr;
+  }
+
+  std::optional<Tensors> rewrite(const Call& call,
+                                 const std::function<bool(const Tensor&)>& /*is_weight*/) const override {
+    return call.node().is("top_k_rows") ? fuse_hamming_top_k(call) : std::nullopt;
+  }
+
+  bool fuses_epilogue(const ContractionStep& step) const override { return !suits_library(step); }
+
+  int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous) const override {
+    return cuda::reduction_parts(rows, extent, columns_are_contiguous);
+  }
+
+  int64_t contraction_parts(int64_t results, int64_t depth) const override {
+    return cuda::contraction_parts(results, depth);
+  }
+
+  std::size_t scratch_bytes(const Step& step) const override {
+    if (const auto* call = std::get_if<CallStep>(&step.work))
+      return call_launches(*call, {gpu_.hardware()}).scratch_bytes;
+    const auto* product = std::get_if<ContractionStep>(&step.work);
+    return product != nullptr && is_library_product(*product) ? library_workspace_bytes(*product) : 0;
+  }
+
+  /// Steps this small leave most of a GPU idle, so they should be free to overlap.
+  std::size_t smallest_reused_bytes() const override { return std::size_t{1} << 20; }
+  std::size_t alignment() const override { return vector_bytes; }
+
+  std::unique_ptr<LoadedProgram> load(const Program& program) const override {
+    return std::make_unique<GpuProgram>(gpu_, program, options_);
+  }
+
+ private:
+  const Gpu& gpu_;
+  BackendOptions options_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(DeviceDriver& device, const BackendOptions& options) {
+  return std::make_unique<GpuBackend>(dynamic_cast<const Gpu&>(device), options);
 }
 
 }  // namespace plait::detail::cuda

@@ -1,6 +1,7 @@
 #include "backends/cuda/gpu.hpp"
 
-#include "core/text.hpp"
+#include "backends/cuda/kernel_cache.hpp"
+#include "backends/cuda/steps.hpp"
 
 namespace plait::detail::cuda {
 
@@ -35,7 +36,25 @@ void Gpu::copy_bytes(std::byte* destination, const std::byte* source, std::size_
   synchronize();
 }
 
-void Gpu::copy_strided(const StridedCopy& /*copy*/) { fail("{} cannot copy strided arrays yet", name()); }
+void Gpu::copy_strided(const StridedCopy& copy) {
+  const DType dtype = std::array{u8, u16, u32, u64}.at(std::countr_zero(copy.element_size));
+  const Shape shape(copy.shape.begin(), copy.shape.end());
+  if (contains(shape, 0)) return;
+  // Kernels take buffers to be aligned, so each side becomes an offset from the aligned address below it.
+  std::array<std::byte*, 2> buffers = {};
+  const auto view = [&](int buffer, const std::byte* first, std::span<const int64_t> strides) {
+    const auto address = std::bit_cast<int64_t>(first);
+    buffers.at(buffer) = std::bit_cast<std::byte*>(address - address % vector_bytes);
+    return BufferView{
+        buffer, dtype, {shape, {strides.begin(), strides.end()}, address % vector_bytes / bytes_in(dtype)}};
+  };
+  KernelLaunch launch = copy_launch(view(0, copy.source, copy.source_strides),
+                                    view(1, copy.destination, copy.destination_strides), hardware_);
+  const Scope scope(*this);
+  load_kernels(*this, std::array{&launch});
+  ParameterBlock().start(launch, {buffers});
+  synchronize();
+}
 
 std::byte* Gpu::allocate_block(std::size_t bytes) {
   const Scope scope(*this);

@@ -1,9 +1,7 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <string>
-#include <unordered_map>
 
 #include "backends/cuda/libraries.hpp"
 #include "core/device_driver.hpp"

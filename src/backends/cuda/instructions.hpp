@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+
+#include "backends/cuda/steps.hpp"
+
+namespace plait::detail::cuda {
+
+/// The elements that one thread handles at a time: `chunks` runs of `lanes` neighbours along the last axis.
+struct Tile {
+  int64_t chunks = 1;
+  int64_t lanes = 1;
+  /// Statements that give, for `chunk`, the coordinates of its first lane and whether it is `valid`. One that
+  /// is not valid must still have coordinates in range: it is computed, which avoids branches, and dropped.
+  std::string locate;
+};
+
+/// Whether `lanes` elements of an access are one aligned vector, wherever along the last axis a tile starts.
+bool is_packed(const KernelAccess& access, int64_t lanes);
+/// How many neighbours along the last axis one thread should take, if their number allows it.
+int64_t preferred_lanes(const Kernel& kernel);
+/// A bound on the indices of a kernel.
+int64_t largest_index(const Kernel& kernel);
+/// Where an instruction's access starts: an address, or for `iota` a number.
+Word origin_of(const Kernel& kernel, const Instruction& instruction);
+
+/// Turns a kernel's instructions into statements. Instruction `i` becomes the variable `v<i>`, and the
+/// coordinate along axis `k` is expected in `c<k>`.
+class InstructionWriter {
+ public:
+  /// `kernels` share their instructions and strides. `varying` gives the expression for an origin that
+  /// differs between them.
+  InstructionWriter(KernelWriter& out, std::span<const Kernel> kernels, const StepContext& context,
+                    const std::function<std::string(const std::vector<Word>&)>& varying = {});
+
+  /// Runs instructions once. Stores happen where `condition` holds.
+  void write_once(const std::vector<int>& instructions, std::string_view condition);
+  /// Runs instructions on every element of a tile, with all loads ahead of their first use. A reduction
+  /// accumulates in `v<i>`.
+  void write_tile(const std::vector<int>& instructions, const Tile& tile);
+  /// Makes a value outlast the `write_tile` that computes it, in registers.
+  void keep(int instruction, const Tile& tile);
+
+ private:
+  std::string origin(const Instruction& instruction,
+                     const std::function<std::string(const std::vector<Word>&)>& varying);
+  std::string constant(int instruction);
+  /// The distance from an access's origin: to the tile's first lane, or with `in_lane` to the current one.
+  std::string distance(const Instruction& instruction, bool in_lane) const;
+  std::string computation(int instruction) const;
+  std::string store_condition(const Instruction& instruction, std::string_view condition) const;
+  bool moves_vectors(const Instruction& instruction, const Tile& tile) const;
+  void write_instruction(int instruction, std::string_view condition, bool in_lane);
+  void write_loads(const std::vector<int>& instructions, const Tile& tile);
+  void write_lane(const std::vector<int>& instructions, const Tile& tile);
+
+  KernelWriter& out_;
+  std::span<const Kernel> kernels_;
+  const Kernel& kernel_;
+  const StepContext& context_;
+  /// By instruction: its origin, its constant or its check's arguments.
+  std::vector<std::string> arguments_;
+  /// By access, then by axis.
+  std::vector<std::vector<std::string>> strides_;
+  std::vector<int> kept_;
+};
+
+}  // namespace plait::detail::cuda

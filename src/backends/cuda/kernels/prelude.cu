@@ -1,0 +1,130 @@
+// What every kernel starts with. NVRTC has no standard headers, so the types are our own.
+// The kernel defines `Index`, as a signed integer of 32 or 64 bits.
+#pragma once
+
+#include "numbers.cu"
+#include "scalar_ops.cu"
+
+#define UNROLL _Pragma("unroll")
+
+constexpr int warp_size = 32;
+constexpr u32 all_lanes = 0xffffffffu;
+
+template <class T>
+constexpr T least(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+constexpr T greatest(T a, T b) {
+  return a > b ? a : b;
+}
+
+/// A length that is divided by often, with the multiplier that stands in for the division.
+struct Divisor {
+  i64 length;
+  u32 multiplier;
+  u32 shift;
+
+  /// Returns the remainder and leaves the quotient in `value`, which is not negative.
+  Index split(Index& value) const {
+    const Index whole = value;
+    if constexpr (sizeof(Index) == 4) {
+      value = (__umulhi(whole, multiplier) + u32(whole)) >> shift;
+    } else {
+      value = u64(whole) / u64(length);
+    }
+    return whole - value * Index(length);
+  }
+};
+
+/// Neighbouring elements that move as vectors.
+template <class T, int count>
+struct alignas(sizeof(T) * count < 16 ? sizeof(T) * count : 16) Pack {
+  T lanes[count];
+};
+
+/// Copying as built-in vectors keeps the compiler from splitting a pack into its elements.
+template <class T, int count>
+using Vectors = Choose<sizeof(T) * count >= 16, Pack<uint4, (sizeof(T) * count + 15) / 16>,
+                       Unsigned<least<int>(sizeof(T) * count, 8)>>;
+
+template <int count, class T>
+Pack<T, count> load(const T* first) {
+  return bit_cast<Pack<T, count>>(*reinterpret_cast<const Vectors<T, count>*>(first));
+}
+
+template <int count, class T>
+Pack<T, count> load(const T* first, Index stride) {
+  Pack<T, count> pack;
+  UNROLL for (int lane = 0; lane < count; ++lane) pack.lanes[lane] = first[lane * stride];
+  return pack;
+}
+
+template <class T, int count>
+void store(T* first, const Pack<T, count>& pack) {
+  *reinterpret_cast<Vectors<T, count>*>(first) = bit_cast<Vectors<T, count>>(pack);
+}
+
+template <int count>
+struct Words {
+  i64 words[count];
+};
+
+template <class T>
+T* global_pointer(i64 address) {
+  return static_cast<T*>(__cvta_global_to_generic(address));
+}
+
+/// The last position whose entry is at most `value`, in a sorted list whose length is a power of two.
+template <int length>
+int last_not_above(const i64* sorted, u32 value) {
+  int position = 0;
+  UNROLL for (int step = length / 2; step > 0; step /= 2) {
+    if (u32(sorted[position + step]) <= value) position += step;
+  }
+  return position;
+}
+
+/// The first check of a run to fail. It is in host memory, so that a good run copies nothing back.
+struct Failure {
+  i64 check;
+  i64 index;
+};
+
+/// In device memory, where later kernels can test it cheaply.
+struct Status {
+  Failure* failure;
+  u32 failed;
+
+  void report(i64 check, i64 index) {
+    if (atomicExch(&failed, 1u) == 0) *failure = {check, index};
+  }
+};
+
+inline i64 checked_index(i64 index, Status* status, i64 check, i64 lowest, i64 limit, bool& failed) {
+  if (index >= lowest && index < limit) return index < 0 ? index + limit : index;
+  status->report(check, index);
+  failed = true;
+  return 0;
+}
+
+/// Folds the values of `count` threads that are `stride` apart, and gives each of them the result. Every one
+/// of the block's `threads` must call it.
+template <int stride, int count, int threads, class T, class Fold>
+T fold_threads(T value, Fold fold) {
+  constexpr int span = stride * count;
+  UNROLL for (int distance = stride; distance < least(span, warp_size); distance *= 2) {
+    value = fold(value, __shfl_xor_sync(all_lanes, value, distance));
+  }
+  constexpr int step = greatest(stride, warp_size);
+  if constexpr (span > step) {
+    __shared__ T partial[threads];
+    partial[threadIdx.x] = value;
+    __syncthreads();
+    const T* own = partial + threadIdx.x / span * span + threadIdx.x % stride;
+    value = own[0];
+    UNROLL for (int other = step; other < span; other += step) value = fold(value, own[other]);
+    __syncthreads();
+  }
+  return value;
+}

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <variant>
+
+#include "backends/cuda/library_product.hpp"
+#include "compiler/backend.hpp"
+
+namespace plait::detail::cuda {
+
+/// One node of a run's CUDA graph.
+struct Task {
+  std::variant<KernelLaunch, LibraryProduct> work;
+  /// Earlier tasks that must be complete before it starts.
+  std::vector<int> after;
+};
+
+/// `tasks`, whose kernels are loaded, and `checks` outlive the result.
+std::unique_ptr<Runner> make_runner(const Gpu& gpu, std::span<const Task> tasks,
+                                    std::span<const Check> checks);
+
+}  // namespace plait::detail::cuda

@@ -1,0 +1,58 @@
+#include <algorithm>
+
+#include "backends/cuda/steps.hpp"
+
+namespace plait::detail::cuda {
+namespace {
+
+constexpr int64_t block_threads = 128;
+
+std::string strided(const BufferView& view, KernelWriter& out) {
+  return format("{{{}}}", join(joined(std::vector{out.input(view)}, out.strides(view.window.strides))));
+}
+
+KernelLaunch scatter_launch(const BufferView& sums, const BufferView& indices, const BufferView& updates,
+                            const Hardware& hardware) {
+  const int64_t outer = sums.window.shape[0];
+  const int64_t length = sums.window.shape[1];
+  const int64_t inner = sums.window.shape[2];
+  const int64_t count = updates.window.shape[1];
+  const bool by_warp = count >= warp_size && (inner == 1 || indices.window.strides[2] == 0);
+  const int64_t owner_threads = by_warp ? warp_size : 1;
+  const int64_t columns = ceil_div(inner, owner_threads);
+  // More parts shorten each owner's chain of additions, but every one reads all the indices.
+  const int64_t wanted_parts = hardware.processors * int64_t{1024} / (outer * columns * owner_threads);
+  const int64_t part_length = ceil_div(length, std::clamp<int64_t>(wanted_parts, 1, std::min(length, count)));
+  const int64_t parts = ceil_div(length, part_length);
+  const int64_t owners = outer * parts * columns;
+
+  KernelWriter out("scatter_add", "scatter.cu",
+                   std::max({sums.window.size(), count, reach(indices.window.shape, indices.window.strides),
+                             reach(updates.window.shape, updates.window.strides)}));
+  const std::string shape = join(
+      {out.index(owners), out.index(length), out.index(count), out.index(inner), out.index(part_length)});
+  out.call(format("scatter_by_{}<{}>", by_warp ? "warp" : "thread", updates.dtype),
+           {out.output(sums), strided(indices, out), strided(updates, out), "{" + shape + "}",
+            out.divisor(parts), out.divisor(columns)});
+  return out.finish(ceil_div(owners * owner_threads, block_threads), block_threads);
+}
+
+}  // namespace
+
+Launches scatter_add_launches(const CallStep& step, const StepContext& context) {
+  const BufferView& result = step.outputs[0];
+  const bool is_narrow = is_half(result.dtype);
+  const BufferView sums =
+      is_narrow ? BufferView{context.scratch, f32, Window::dense(result.window.shape)} : result;
+  Launches launches = {{copy_launch(step.inputs[0], sums, context.hardware)}};
+  if (step.inputs[2].window.size() > 0) {
+    launches.kernels.push_back(scatter_launch(sums, step.inputs[1], step.inputs[2], context.hardware));
+  }
+  if (is_narrow) {
+    launches.kernels.push_back(copy_launch(sums, result, context.hardware));
+    launches.scratch_bytes = sums.window.size() * bytes_in(f32);
+  }
+  return launches;
+}
+
+}  // namespace plait::detail::cuda

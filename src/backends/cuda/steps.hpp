@@ -1,0 +1,51 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/cuda/gpu.hpp"
+#include "backends/cuda/launch.hpp"
+
+// Each kind of step as kernel launches. These functions are pure: nothing here compiles or runs.
+namespace plait::detail::cuda {
+
+/// What a step's kernels depend on, besides the step.
+struct StepContext {
+  Hardware hardware;
+  std::span<const Check> checks = {};
+  /// The variables that must not be written once a check has failed.
+  std::vector<int> guarded_buffers = {};
+  /// The step's working memory.
+  int scratch = -1;
+};
+
+/// Launches that run one after another, and the working memory that they share.
+struct Launches {
+  std::vector<KernelLaunch> kernels = {};
+  int64_t scratch_bytes = 0;
+};
+
+/// For the kernels of a `FusedStep` that reduce nothing.
+std::vector<KernelLaunch> elementwise_launches(std::span<const Kernel> kernels, const StepContext& context);
+/// Copies between windows of one shape, converting the type.
+KernelLaunch copy_launch(const BufferView& from, const BufferView& to, const Hardware& hardware);
+
+KernelLaunch reduction_launch(const Kernel& kernel, const StepContext& context);
+int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous);
+
+KernelLaunch contraction_launch(const ContractionStep& step, const StepContext& context);
+int64_t contraction_parts(int64_t results, int64_t depth);
+
+// The operations of `ops/kernel_ops.hpp`.
+Launches scatter_add_launches(const CallStep& step, const StepContext& context);
+Launches top_k_rows_launches(const CallStep& step, const StepContext& context);
+Launches hamming_launches(const CallStep& step, const StepContext& context);
+Launches hamming_top_k_launches(const CallStep& step, const StepContext& context);
+Launches max_pool_launches(const CallStep& step, const StepContext& context);
+Launches max_pool_gradient_launches(const CallStep& step, const StepContext& context);
+Launches gru_launches(const CallStep& step, const StepContext& context);
+Launches gru_gradient_launches(const CallStep& step, const StepContext& context);
+
+/// Whether the GRU kernels handle this type and a recurrent weight of this shape.
+bool has_gru_kernel(DType dtype, const Shape& recurrent, const Hardware& hardware);
+
+}  // namespace plait::detail::cuda

@@ -1,0 +1,150 @@
+#include "backends/cuda/top_k.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace plait::detail::cuda {
+namespace {
+
+constexpr int64_t block_threads = 256;
+constexpr int64_t max_scratch_bytes = int64_t{64} << 20;
+constexpr int64_t longest_block_row = int64_t{1} << 18;
+/// The shared memory that a block sorts in.
+constexpr int64_t sort_bytes = int64_t{32} << 10;
+
+int64_t entry_bytes(const TopKProblem& problem) {
+  const auto bits =
+      8 * size_of(problem.key_type) + std::bit_width(static_cast<std::uint64_t>(problem.length));
+  return bits <= 32 ? 4 : bits <= 64 ? 8 : 16;
+}
+
+std::string entry_type(const TopKProblem& problem) { return format("u{}", 8 * entry_bytes(problem)); }
+int64_t longest_sort(const TopKProblem& problem) {
+  return sort_bytes / std::max<int64_t>(entry_bytes(problem), 8);
+}
+
+/// Calls `add_round` for ranges of rows that need at most `max_scratch_bytes`, or for single rows.
+Launches in_rounds(const TopKProblem& problem, int64_t bytes_per_row,
+                   const std::function<void(const RowRange&, std::vector<KernelLaunch>&)>& add_round) {
+  int64_t most = std::clamp<int64_t>(max_scratch_bytes / bytes_per_row, 1, problem.rows);
+  if (most > problem.batch_rows) most -= most % problem.batch_rows;
+  Launches launches = {.scratch_bytes = most * bytes_per_row};
+  for (int64_t first = 0; first < problem.rows;) {
+    const int64_t end = most < problem.batch_rows ? round_up(first + 1, problem.batch_rows) : problem.rows;
+    const RowRange range = {first, std::min(most, end - first)};
+    add_round(range, launches.kernels);
+    first += range.count;
+  }
+  return launches;
+}
+
+KernelLaunch by_warp(const TopKProblem& problem) {
+  KernelWriter out = problem.start_kernel("top_k_by_warp");
+  out.call(format("top_k_by_warp<{}>", ceil_div(problem.length, warp_size)),
+           {"rows", out.index(problem.rows)});
+  return out.finish(ceil_div(problem.rows * warp_size, block_threads), block_threads);
+}
+
+/// Room for k entries and as many near misses, so that selection can stop early; or for a whole short row.
+int64_t capacity_of(const TopKProblem& problem) {
+  return std::min(power_of_two_above(std::max<int64_t>(2 * problem.k, 128)),
+                  power_of_two_above(problem.length));
+}
+
+KernelLaunch by_block(const TopKProblem& problem, const RowRange& range, int64_t chunk,
+                      const StepContext& context) {
+  const int64_t scanned = chunk == 0 ? problem.length : std::max(problem.length / chunk, problem.k * chunk);
+  const int64_t capacity = capacity_of(problem);
+  const int64_t most_threads = range.count > 2 * int64_t{context.hardware.processors} ? block_threads : 1024;
+  const int64_t threads =
+      std::clamp<int64_t>(power_of_two_above(std::max(scanned / 4, capacity / 2)), warp_size, most_threads);
+  KernelWriter out = problem.start_kernel("top_k_by_block");
+  out.call(format("top_k_by_block<{}, {}, {}, {}>", entry_type(problem), capacity, threads, chunk),
+           {"rows", out.index(range.first), out.input(context.scratch, problem.key_type)});
+  return out.finish(range.count, threads);
+}
+
+KernelLaunch best_of_chunks(const TopKProblem& problem, const RowRange& range, int64_t chunk, int scratch) {
+  const int64_t chunks = ceil_div(problem.length, chunk);
+  const int64_t packs = chunk / problem.lanes;
+  const int64_t team = std::min(std::clamp<int64_t>(packs / 4, 4, warp_size), packs);
+  KernelWriter out = problem.start_kernel("best_of_chunks");
+  out.call(format("best_of_chunks<{}, {}>", team, packs / team),
+           {"rows", out.index(range.first), out.index(range.count * chunks), out.divisor(chunks),
+            out.output(scratch, problem.key_type)});
+  return out.finish(ceil_div(range.count * chunks * team, block_threads), block_threads);
+}
+
+/// Reads long rows once, and then only their k best chunks.
+Launches by_chunks(const TopKProblem& problem, int64_t chunk, const StepContext& context) {
+  const int64_t bytes_per_row = ceil_div(problem.length, chunk) * bytes_in(problem.key_type);
+  return in_rounds(problem, bytes_per_row, [&](const RowRange& range, std::vector<KernelLaunch>& kernels) {
+    kernels.push_back(problem.best_of_chunks ? problem.best_of_chunks(range, chunk)
+                                             : best_of_chunks(problem, range, chunk, context.scratch));
+    kernels.push_back(by_block(problem, range, chunk, context));
+  });
+}
+
+Launches by_merging(const TopKProblem& problem, int scratch) {
+  const int64_t first_run = longest_sort(problem);
+  const int64_t runs = ceil_div(problem.length, first_run);
+  const int64_t row_bytes = problem.length * entry_bytes(problem);
+  return in_rounds(problem, 2 * row_bytes, [&](const RowRange& range, std::vector<KernelLaunch>& kernels) {
+    const auto half = [&](KernelWriter& out, int64_t which) {
+      return out.parameter(entry_type(problem) + "*",
+                           {Word::address(scratch, u8, which * range.count * row_bytes)});
+    };
+    KernelWriter sort = problem.start_kernel("sort_runs");
+    sort.call(format("sort_runs<{}, {}>", entry_type(problem), first_run),
+              {"rows", sort.index(range.first), sort.divisor(runs), half(sort, 0)});
+    kernels.push_back(sort.finish(range.count * runs, 2 * block_threads));
+
+    const int64_t total = range.count * problem.length;
+    for (int64_t run = first_run, from = 0; run < problem.length; run *= 2, from = 1 - from) {
+      KernelWriter merge = problem.start_kernel("merge_runs");
+      merge.call("merge_runs",
+                 {"rows", merge.index(range.first), merge.index(total), merge.divisor(problem.length),
+                  merge.index(run), half(merge, from), half(merge, 1 - from)});
+      kernels.push_back(merge.finish(ceil_div(total, block_threads), block_threads));
+    }
+  });
+}
+
+}  // namespace
+
+Launches top_k_launches(const TopKProblem& problem, const StepContext& context) {
+  const bool fits_warp = problem.k <= warp_size && problem.length <= int64_t{16} * warp_size;
+  if (fits_warp && size_of(problem.key_type) <= 4) return {{by_warp(problem)}};
+  if (capacity_of(problem) > longest_sort(problem)) return by_merging(problem, context.scratch);
+
+  // This length makes the chunks about as many as the elements of the k best.
+  const auto balanced = static_cast<int64_t>(std::sqrt(static_cast<double>(problem.length / problem.k) / 2));
+  const int64_t chunk = std::clamp<int64_t>(power_of_two_above(balanced), 32, 512);
+  // The starts of the chosen chunks need shared memory too.
+  const bool has_room = 2 * capacity_of(problem) <= longest_sort(problem);
+  if (has_room && problem.length >= std::max<int64_t>(4 * problem.k * chunk, 2048)) {
+    return by_chunks(problem, chunk, context);
+  }
+  if (problem.length > longest_block_row) return by_merging(problem, context.scratch);
+  return {{by_block(problem, {0, problem.rows}, 0, context)}};
+}
+
+Launches top_k_rows_launches(const CallStep& step, const StepContext& context) {
+  const BufferView& x = step.inputs[0];
+  TopKProblem problem = {x.window.shape[0], x.window.shape[1], step.attributes.integer("k"),
+                         unsigned_type(x.dtype)};
+  problem.lanes = std::gcd(vector_bytes / bytes_in(x.dtype), problem.length);
+  problem.start_kernel = [&](std::string name) {
+    KernelWriter out(std::move(name), "top_k.cu", 2 * x.window.size());
+    out.line(
+        "const StoredRows<{}, {}, {}> rows = {{{}}};", stored_type(x.dtype), step.attributes.flag("largest"),
+        problem.lanes,
+        join({out.index(problem.length), out.index(problem.k), out.output(step.outputs[0].buffer, x.dtype),
+              out.output(step.outputs[1].buffer, i64), out.input(x)}));
+    return out;
+  };
+  return top_k_launches(problem, context);
+}
+
+}  // namespace plait::detail::cuda

@@ -1,0 +1,64 @@
+// Our declarations of NVIDIA's entry points against NVIDIA's own, where the toolkit is installed.
+#include <gtest/gtest.h>
+
+#include <string>
+#include <type_traits>
+
+#include "backends/cuda/gpu.hpp"
+
+#if __has_include(<cublasLt.h>) && __has_include(<nvrtc.h>)
+#include <cublasLt.h>
+#include <cuda.h>
+#include <nvrtc.h>
+
+namespace plait::detail::cuda {
+namespace {
+
+/// What the calling convention sees of a function: the size of each value, and whether it is floating-point.
+template <class Result, class... Parameters>
+std::string convention(Result (* /*function*/)(Parameters...)) {
+  const auto spell = [](std::size_t size, bool is_floating) {
+    return std::to_string(size) + (is_floating ? "f " : " ");
+  };
+  return (spell(sizeof(Result), false) + ... +
+          spell(sizeof(Parameters), std::is_floating_point_v<Parameters>));
+}
+
+#define PLAIT_QUOTE(symbol) #symbol
+#define PLAIT_QUOTE_EXPANDED(symbol) PLAIT_QUOTE(symbol)
+
+TEST(CudaLibraries, FunctionsMatchTheHeaders){
+// The headers redirect an outdated name to its replacement with a macro.
+#define PLAIT_COMPARE(symbol, ...)                                                                     \
+  EXPECT_STREQ(#symbol, PLAIT_QUOTE_EXPANDED(symbol));                                                 \
+  EXPECT_EQ(convention(static_cast<int (*)(__VA_ARGS__)>(nullptr)), convention(decltype(&::symbol){})) \
+      << #symbol;
+    PLAIT_CUDA_DRIVER_FUNCTIONS(PLAIT_COMPARE) PLAIT_NVRTC_FUNCTIONS(PLAIT_COMPARE)
+        PLAIT_CUBLASLT_FUNCTIONS(PLAIT_COMPARE)
+#undef PLAIT_COMPARE
+}
+
+TEST(CudaLibraries, ConstantsMatchTheHeaders) {
+#define PLAIT_COMPARE(name, original, value) EXPECT_EQ(code::name, static_cast<int>(original));
+  PLAIT_CUDA_CONSTANTS(PLAIT_COMPARE)
+#undef PLAIT_COMPARE
+  EXPECT_EQ(thread_stream(), CU_STREAM_PER_THREAD);
+}
+
+TEST(CudaLibraries, StructuresMatchTheHeaders) {
+  EXPECT_EQ(sizeof(KernelNode), sizeof(CUDA_KERNEL_NODE_PARAMS));
+  EXPECT_EQ(offsetof(KernelNode, grid), offsetof(CUDA_KERNEL_NODE_PARAMS, gridDimX));
+  EXPECT_EQ(offsetof(KernelNode, block), offsetof(CUDA_KERNEL_NODE_PARAMS, blockDimX));
+  EXPECT_EQ(offsetof(KernelNode, shared_bytes), offsetof(CUDA_KERNEL_NODE_PARAMS, sharedMemBytes));
+  EXPECT_EQ(offsetof(KernelNode, parameters), offsetof(CUDA_KERNEL_NODE_PARAMS, kernelParams));
+  EXPECT_EQ(sizeof(LaunchAttribute), sizeof(CUlaunchAttributeValue));
+  EXPECT_EQ(sizeof(MatmulChoice), sizeof(cublasLtMatmulHeuristicResult_t));
+  EXPECT_EQ(offsetof(MatmulChoice, workspace_bytes),
+            offsetof(cublasLtMatmulHeuristicResult_t, workspaceSize));
+}
+
+}  // namespace
+}  // namespace plait::detail::cuda
+#else
+TEST(CudaLibraries, MatchTheHeaders) { GTEST_SKIP() << "the CUDA toolkit's headers were not found"; }
+#endif

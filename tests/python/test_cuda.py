@@ -1,0 +1,139 @@
+"""The CUDA back end apart from its kernels: devices, the kernel cache, graphs and memory."""
+
+import numpy as np
+import pytest
+from harness import (
+    COMPILE_ONLY,
+    assert_close,
+    assert_same,
+    compile_for,
+    random,
+    require,
+    run_python,
+    why_unusable,
+)
+
+import plait
+
+pytestmark = pytest.mark.only_on("cuda")
+
+COMPILE = """
+import sys, plait
+for rows in sys.argv[2:]:
+    x = plait.Graph().input('x"; #error names are data', "float32", [int(rows), 96])
+    plait.compile([(x * 3).softmax().named("*/ #error")], device=sys.argv[1])
+"""
+
+
+def compile_in_new_process(cache, *row_counts, device=COMPILE_ONLY):
+    require(device)
+    run_python("-c", COMPILE, device, *map(str, row_counts), PLAIT_CACHE_DIR=str(cache))
+    return sorted(cache.glob("cuda/*"))
+
+
+def test_a_missing_gpu_is_an_error_that_says_why():
+    with pytest.raises(plait.Error, match=r'"cuda:99" is not usable: .*(NVIDIA driver|number of GPUs)'):
+        plait.Device("cuda:99")
+    with pytest.raises(plait.Error, match=r"compute capability is 7\.5"):
+        plait.Device("cuda:sm_75")
+
+
+def test_a_compile_only_device_cannot_run():
+    require(COMPILE_ONLY)
+    executable = plait.compile([plait.Graph().input("x", "float32", [3]).exp()], device=COMPILE_ONLY)
+    with pytest.raises(plait.Error, match="only compiles kernels"):
+        executable.run({"x": random(3)})
+
+
+def test_kernels_are_cached_by_content_and_shared_between_sizes(tmp_path):
+    (entry,) = compile_in_new_process(tmp_path, 10)
+    written = entry.stat().st_mtime_ns
+    assert compile_in_new_process(tmp_path, 10, 11, 500) == [entry]
+    assert entry.stat().st_mtime_ns == written
+    assert len(compile_in_new_process(tmp_path, 10, device="cuda:sm_80")) == 2
+
+
+@pytest.mark.parametrize("damage", [lambda code: b"", lambda code: code[:-1], lambda code: b"?" + code[1:]])
+def test_a_damaged_cache_entry_is_replaced(tmp_path, damage):
+    (entry,) = compile_in_new_process(tmp_path, 10)
+    code = entry.read_bytes()
+    entry.write_bytes(damage(code))
+    assert compile_in_new_process(tmp_path, 10) == [entry]
+    assert entry.read_bytes() == code
+
+
+def test_an_unwritable_cache_is_no_error(tmp_path):
+    (tmp_path / "file").touch()
+    assert compile_in_new_process(tmp_path / "file", 10) == []
+
+
+@pytest.mark.parametrize("architecture", [80, 89])
+def test_hand_kernels_compile_without_clusters(architecture):
+    device = f"cuda:sm_{architecture}"
+    require(device)
+    graph = plait.Graph()
+    x, weight = graph.input("x", "bfloat16", [4, 9, 768]), graph.input("weight", "bfloat16", [768, 256])
+    state = plait.gru(x, weight).last_state
+    codes = graph.input("codes", "uint8", [50_000, 256])
+    nearest = plait.bottom_k(plait.hamming_distance((state > 0).to("uint8"), codes), 4)
+    plan = plait.compile([nearest.indices, *plait.gradients(state.sum(), [x])], device=device).specialize()
+    assert all(name in plan.text for name in ("gru_loop", "gru_loop_gradient", "hamming_top_k"))
+
+
+def test_a_graph_follows_its_arrays_to_new_addresses():
+    graph = plait.Graph()
+    x, weight = graph.input("x", "float32", [512, 512]), random((512, 512), seed=1) / 32
+    hidden = (x @ graph.constant(weight)).tanh()
+    executable = compile_for("cuda", [hidden.sum(0), hidden.max(1), x @ x])
+    feeds = [random((512, 512), seed=seed) for seed in range(7)]
+    arrays = [plait.Array(feed, device="cuda") for feed in feeds]
+    order = [*range(7), 6, 0, 5, 0, 1]
+    # Keeping every result keeps their addresses apart too.
+    for index, results in zip(order, [executable.run({"x": arrays[index]}) for index in order]):
+        feed = feeds[index].astype(np.float64)
+        assert_close(results[0], np.tanh(feed @ weight).sum(0), 4)
+        assert_close(results[1], np.tanh(feed @ weight).max(1))
+        assert_close(results[2], feed @ feed, 2)
+
+
+def test_more_tensors_than_one_launch_takes():
+    graph = plait.Graph()
+    initial = [random(1 + 37 * i % 1500, seed=i) for i in range(1100)]
+    variables = [graph.variable(f"v{i}", values) for i, values in enumerate(initial)]
+    compile_for("cuda", [], updates=[plait.assign(v, v * 2 + 1) for v in variables]).run()
+    for variable, values in zip(variables, initial):
+        assert_same(variable.value().numpy(), values * 2 + 1)
+
+
+def test_indices_beyond_32_bits():
+    graph = plait.Graph()
+    rows, columns = graph.input("rows", "uint8", [50_001, 1]), graph.input("columns", "uint8", [90_000])
+    table = rows + columns
+    executable = compile_for("cuda", [table, table.to("int64").sum(1)])
+    feeds = {
+        "rows": np.arange(50_001).astype(np.uint8)[:, None],
+        "columns": np.arange(90_000).astype(np.uint8),
+    }
+    stored, sums = executable.run(feeds)
+    expected = feeds["rows"][-3:] + feeds["columns"]
+    assert_same(stored.slice(0, slice(-3, None)).numpy(), expected)
+    assert_same(sums.numpy()[-3:], expected.sum(1, np.int64))
+
+
+def test_the_device_works_after_running_out_of_memory():
+    require("cuda")
+    with pytest.raises(plait.Error, match="out of memory"):
+        plait.Array.empty("uint8", [1 << 42], device="cuda")
+    assert_same(plait.Array(np.arange(5), device="cuda").numpy(), np.arange(5))
+
+
+@pytest.mark.peers
+@pytest.mark.skipif(why_unusable("cuda") is not None, reason="needs a GPU")
+def test_a_run_waits_for_work_that_pytorch_has_queued():
+    import torch
+
+    executable = plait.compile([plait.Graph().input("x", "float32", [4096, 4096]).min()], device="cuda")
+    x = torch.zeros(4096, 4096, device="cuda")
+    for _ in range(200):
+        x += 1
+    assert executable.run({"x": x})[0].item() == 200
