@@ -54,11 +54,13 @@ template <class T>
 using Wide = Choose<sizeof(T) >= 4, T, Choose<is_half<T>, f32, Choose<is_signed<T>, i32, u32>>>;
 
 template <class To, class From>
-To bit_cast(const From& value) {
+To bit_cast(From value) {
   static_assert(sizeof(To) == sizeof(From));
-  To result;
-  memcpy(&result, &value, sizeof(To));
-  return result;
+  const union {
+    From from;
+    To to;
+  } both = {value};
+  return both.to;
 }
 
 template <class T>
