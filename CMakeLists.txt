@@ -34,6 +34,8 @@ target_compile_options(plait PRIVATE -ffp-contract=off -fno-math-errno -fno-sema
 
 file(GLOB_RECURSE plait_sources CONFIGURE_DEPENDS src/*.cpp)
 target_sources(plait PRIVATE ${plait_sources})
+
+set_source_files_properties(src/backends/cpu/tile_scalar.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 include(cmake/embed_cuda_sources.cmake)
 plait_embed_cuda_sources(plait)
 

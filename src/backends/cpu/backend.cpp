@@ -1,0 +1,109 @@
+#include "backends/cpu/backend.hpp"
+
+#include "backends/cpu/gemm.hpp"
+#include "backends/cpu/machine.hpp"
+#include "backends/cpu/task.hpp"
+#include "ops/build.hpp"
+
+namespace plait::detail::cpu {
+namespace {
+
+std::unique_ptr<Task> make_task(const Step& step, int threads) {
+  if (const auto* fused = std::get_if<FusedStep>(&step.work)) return make_fused_task(*fused, threads);
+  if (const auto* contraction = std::get_if<ContractionStep>(&step.work)) return make_contraction_task(*contraction, threads);
+  const auto& call = std::get<CallStep>(step.work);
+  if (call.op->name == "scatter_add") return make_scatter_task(call, threads);
+  fail("the CPU has no kernel for {}", call.op->name);
+}
+
+class CpuProgram final : public LoadedProgram {
+ public:
+  CpuProgram(const Program& program, int threads) : program_(program) {
+    for (const Step& step : program.steps) reserve_threads(tasks_.emplace_back(make_task(step, threads))->threads());
+  }
+
+  std::unique_ptr<Runner> make_runner() const override { return std::make_unique<CpuRunner>(*this); }
+
+ private:
+  class CpuRunner final : public Runner {
+   public:
+    explicit CpuRunner(const CpuProgram& loaded) : loaded_(loaded) {}
+    void run(std::span<std::byte* const> addresses) override { loaded_.run(addresses); }
+
+   private:
+    const CpuProgram& loaded_;
+  };
+
+  void run(std::span<std::byte* const> addresses) const {
+    Fault fault;
+    for (std::size_t i = 0; i < tasks_.size(); ++i) {
+      const int scratch = program_.steps[i].scratch;
+      tasks_[i]->run({addresses, program_.checks, scratch < 0 ? nullptr : addresses[scratch], &fault});
+      if (fault.check >= 0) throw program_.checks[fault.check].error(fault.index);
+    }
+  }
+
+  const Program& program_;
+  std::vector<std::unique_ptr<Task>> tasks_;
+};
+
+/// The number of elements in the rows, and in the columns, of a contraction's result.
+std::pair<int64_t, int64_t> rows_and_columns(const Call& call) {
+  const Shape a = call.sizes(0);
+  const int64_t batch_rank = call->integer("batch_rank");
+  const int64_t rows_end = std::ssize(a) - call->integer("depth_rank");
+  return {element_count(part(a, batch_rank, rows_end)), call.result_type().size() / element_count(part(a, 0, rows_end))};
+}
+
+/// Whether the depth of a contraction's operand runs along memory. `axis` is the depth's last.
+bool has_contiguous_depth(const Tensor& x, int64_t axis) {
+  return (node_of(x).is("view") ? window_of(node_of(x)) : Window::dense(sizes_of(x))).strides[axis] == 1;
+}
+
+/// A product of one vector with rows that lie along memory is a row of dot products, and needs no packing.
+bool is_dot_products(const Call& call) {
+  const int64_t depth_rank = call->integer("depth_rank");
+  if (call->has("packed_width") || depth_rank == 0) return false;
+  const auto [rows, columns] = rows_and_columns(call);
+  return columns == 1 || (rows == 1 && has_contiguous_depth(call[1], call->integer("batch_rank") + depth_rank - 1));
+}
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const BackendOptions& options) : threads_(std::min(options.threads, most_threads)) { instruction_set(); }
+
+  bool claims(const Call& call) const override { return call.node().is("contract") && call.dtype(0) == f32 && !is_dot_products(call); }
+
+  std::optional<Tensors> rewrite(const Call& call, const std::function<bool(const Tensor&)>& is_weight) const override {
+    const Node& node = call.node();
+    if (!node.is("contract")) return std::nullopt;
+    if (is_half(call.dtype(0))) return apply("contract", {widened(call[0]), widened(call[1])}, node.attributes).to(call[0]);
+    const int64_t columns = rows_and_columns(call).second;
+    const bool is_worth_packing = call.type(1).size() >= 1024 && 3 * columns >= gemm().panel_width;
+    if (call.dtype(0) == f32 && call->integer("batch_rank") == 0 && !call->has("packed_width") && is_worth_packing && columns > 1 && is_weight(call[1])) {
+      return contract_packed(call, gemm().panel_width);
+    }
+    return std::nullopt;
+  }
+
+  // Both aim at a few dozen pieces of work, enough for the cores of a large machine.
+  int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous) const override {
+    const int64_t pieces = columns_are_contiguous ? ceil_div(rows, 512) : rows;
+    return pieces >= 16 ? 1 : std::min({rows * extent / pieces / 32768, extent / 32, 64 / pieces});
+  }
+  int64_t contraction_parts(int64_t results, int64_t depth) const override {
+    return results <= 32768 && depth >= 8192 ? std::min<int64_t>(depth / 1024, 16) : 1;
+  }
+
+  std::size_t scratch_bytes(const Step& step) const override { return make_task(step, threads_)->scratch_bytes(); }
+  std::unique_ptr<LoadedProgram> load(const Program& program) const override { return std::make_unique<CpuProgram>(program, threads_); }
+
+ private:
+  int threads_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const BackendOptions& options) { return std::make_unique<CpuBackend>(options); }
+
+}  // namespace plait::detail::cpu

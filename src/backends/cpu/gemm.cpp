@@ -1,0 +1,131 @@
+#include "backends/cpu/gemm.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "backends/cpu/machine.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/gemm.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/simd-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace plait::detail::cpu::HWY_NAMESPACE {
+
+/// 6 x 4 sums, a row of the panel and one broadcast take 29 of 32 registers; 6 x 2 take 15 of 16.
+constexpr int panel_vectors = vector_registers / 8;
+constexpr int64_t panel_width = int64_t{panel_vectors} * lanes;
+
+template <int rows, int vectors>
+HWY_FLATTEN void multiply_tile(const BlockProduct& product, const int64_t* row_offsets, const float* b, float* c) {
+  Vector sums[rows][vectors];
+  const float* a[rows];
+  const int64_t c_stride = product.c_stride;
+  unrolled<rows>([&](int i) {
+    a[i] = product.a.data + row_offsets[i];
+    unrolled<vectors>([&](int64_t j) { sums[i][j] = product.accumulates ? load(c + i * c_stride + j * lanes) : splat(0); });
+  });
+  const int64_t b_stride = product.b_depth_stride;
+  for (const int64_t *offset = product.a.second, *end = offset + product.depth; offset != end; ++offset, b += b_stride) {
+    Vector row[vectors];
+    unrolled<vectors>([&](int64_t j) { row[j] = load(b + j * lanes); });
+    unrolled<rows>([&](int i) {
+      const Vector factor = splat(a[i][*offset]);
+      unrolled<vectors>([&](int j) { sums[i][j] = hn::MulAdd(factor, row[j], sums[i][j]); });
+    });
+  }
+  unrolled<rows>([&](int i) { unrolled<vectors>([&](int64_t j) { store(sums[i][j], c + i * c_stride + j * lanes); }); });
+}
+
+template <std::size_t... index>
+constexpr auto tile_table(std::index_sequence<index...>) {
+  return std::array{multiply_tile<index / panel_vectors + 1, index % panel_vectors + 1>...};
+}
+
+/// A strip of `a` stays in the first-level cache while the panels of `b` stream past it from the second.
+void multiply(const BlockProduct& product) {
+  static constexpr auto tiles = tile_table(std::make_index_sequence<std::size_t{strip_rows} * panel_vectors>());
+  for (int64_t row = 0, rows = 0; row < product.rows; row += rows) {
+    // The last two strips share their rows, since a very short one cannot keep the multipliers busy.
+    const int64_t left = product.rows - row;
+    rows = left <= strip_rows ? left : std::min<int64_t>(strip_rows, (left + 1) / 2);
+    const float* panel = product.b;
+    for (int64_t column = 0; column < product.columns; column += panel_width, panel += product.b_panel_stride) {
+      const int64_t vectors = (std::min(product.columns - column, panel_width) + lanes - 1) / lanes;
+      tiles[(rows - 1) * panel_vectors + vectors - 1](product, product.a.first + row, panel, product.c + row * product.c_stride + column);
+    }
+  }
+}
+
+HWY_INLINE bool are_neighbours(const int64_t* offsets, int64_t count) {
+  bool all = true;
+  for (int64_t i = 1; i < count; ++i) all &= offsets[i] == offsets[0] + i;
+  return all;
+}
+
+/// Turns `lanes` columns, each of `lanes` neighbouring elements of the depth, into rows.
+HWY_INLINE void transpose_square(const float* source, const int64_t* column_offsets, int64_t columns, float* to, int64_t stride) {
+  Vector rows[lanes];
+  unrolled<lanes>([&](int i) { rows[i] = i < columns ? load(source + column_offsets[i]) : splat(0); });
+#if HWY_TARGET != HWY_SCALAR
+  // Separating even from odd elements rotates the bits of an element's index by one.
+  unrolled<std::countr_zero(unsigned{lanes})>([&](int) {
+    Vector next[lanes];
+    unrolled<lanes / 2>([&](int64_t i) {
+      next[i] = hn::ConcatEven(Floats(), rows[2 * i + 1], rows[2 * i]);
+      next[i + lanes / 2] = hn::ConcatOdd(Floats(), rows[2 * i + 1], rows[2 * i]);
+    });
+    unrolled<lanes>([&](int i) { rows[i] = next[i]; });
+  });
+#endif
+  unrolled<lanes>([&](int i) { store(rows[i], to + i * stride); });
+}
+
+HWY_FLATTEN void pack(const OffsetMatrix& source, int64_t depth, int64_t count, int64_t width, float* panels) {
+  if (are_neighbours(source.second, count)) {
+    for (int64_t k = 0; k < depth; ++k) {
+      const float* from = source.data + source.first[k] + source.second[0];
+      for (int64_t first = 0; first < count; first += width) {
+        float* to = panels + first * depth + k * width - first;
+        for (int64_t column = first; column < std::min(count, first + width); column += lanes) {
+          store(column + lanes <= count ? load(from + column) : Partial(count - column).load(from + column), to + column);
+        }
+      }
+    }
+    return;
+  }
+  const int64_t squared = are_neighbours(source.first, depth) ? depth - depth % lanes : 0;
+  for (int64_t column = 0; column < count; column += lanes) {
+    const int64_t* offsets = source.second + column;
+    const int64_t columns = std::min<int64_t>(lanes, count - column);
+    float* to = panels + column / width * width * depth + column % width;
+    int64_t k = 0;
+    if (are_neighbours(offsets, columns)) {
+      for (const Partial partial(columns); k < depth; ++k) store(partial.load(source.data + source.first[k] + offsets[0]), to + k * width);
+    }
+    for (; k < squared; k += lanes) transpose_square(source.data + source.first[k], offsets, columns, to + k * width, width);
+    for (; k < depth; ++k) {
+      store(splat(0), to + k * width);
+      for (int64_t i = 0; i < columns; ++i) to[k * width + i] = source.data[source.first[k] + offsets[i]];
+    }
+  }
+}
+
+Gemm make_gemm() { return {lanes, panel_width, multiply, pack}; }
+
+}  // namespace plait::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace plait::detail::cpu {
+
+const Gemm& gemm() {
+  static const Gemm chosen = PLAIT_SIMD_CHOICE(make_gemm)();
+  return chosen;
+}
+
+}  // namespace plait::detail::cpu
+#endif

@@ -1,0 +1,38 @@
+#include "backends/cpu/machine.hpp"
+
+#include <hwy/targets.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/text.hpp"
+
+namespace plait::detail::cpu {
+namespace {
+
+InstructionSet detect() {
+  using enum InstructionSet;
+  const std::int64_t supported = hwy::SupportedTargets();
+  const InstructionSet best = (supported & HWY_AVX3) != 0 ? avx512 : (supported & HWY_AVX2) != 0 ? avx2 : baseline;
+  const char* setting = std::getenv("PLAIT_CPU_TARGET");
+  const std::string_view limit = setting != nullptr ? setting : "";
+  if (limit.empty() || limit == "avx512") return best;
+  if (limit == "avx2") return std::min(best, avx2);
+  if (limit == "baseline") return baseline;
+  fail("PLAIT_CPU_TARGET is {}: expected avx512, avx2 or baseline", quote(limit));
+}
+
+}  // namespace
+
+InstructionSet instruction_set() {
+  static const InstructionSet chosen = detect();
+  return chosen;
+}
+
+std::int64_t l2_bytes() {
+  static const std::int64_t bytes = std::clamp<std::int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 256 << 10, 2 << 20);
+  return bytes;
+}
+
+}  // namespace plait::detail::cpu

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+
+// Three builds of each vector kernel are enough: AVX-512, AVX2 and the baseline, which on Arm is NEON.
+// This header must come before Highway's.
+#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX3_DL | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
+
+namespace plait::detail::cpu {
+
+enum class InstructionSet : std::uint8_t { baseline, avx2, avx512 };
+
+/// The best that the processor has, or the lesser one named by `PLAIT_CPU_TARGET`.
+InstructionSet instruction_set();
+/// Bytes in one core's second-level cache.
+std::int64_t l2_bytes();
+
+template <class Function>
+Function for_instruction_set(Function avx512, Function avx2, Function baseline) {
+  if (avx512 != nullptr && instruction_set() == InstructionSet::avx512) return avx512;
+  return avx2 != nullptr && instruction_set() >= InstructionSet::avx2 ? avx2 : baseline;
+}
+
+}  // namespace plait::detail::cpu
+
+/// The build of a Highway function that suits this machine. Highway's own dispatch is not used, because its choice
+/// is shared with the host application.
+#define PLAIT_SIMD_CHOICE(name) \
+  for_instruction_set<decltype(&HWY_STATIC_DISPATCH(name))>(HWY_CHOOSE_AVX3(name), HWY_CHOOSE_AVX2(name), &HWY_STATIC_DISPATCH(name))
