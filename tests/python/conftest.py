@@ -16,7 +16,7 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    """A test that takes `device` runs on every back end, and one that takes `fused_device` on the fast ones."""
+    """A test that takes `device` runs on every back end, or with `fused_device` on the fast ones."""
     if "device" in metafunc.fixturenames:
         metafunc.parametrize("device", DEVICES)
     if "fused_device" in metafunc.fixturenames:

@@ -90,7 +90,7 @@ class Guarded:
 
 
 def evaluate(build, arrays, device, **options):
-    """The results of `build` on `arrays`. A second run, bound between guard bytes, must give the same bits."""
+    """The results of `build` on `arrays`. A second run, between guard bytes, must give the same bits."""
     outputs, feeds = trace(build, arrays)
     executable = compile_for(device, outputs, **options)
     feeds = {tensor.name: feeds[tensor.name] for tensor in executable.inputs}
@@ -176,18 +176,21 @@ def assert_matches_finite_differences(gradients, function, arrays):
         results = [y for y in map(np.asarray, as_list(function(*inputs))) if is_float(y)]
         return sum((y * loss_weights(y.shape, i)).sum() for i, y in enumerate(results))
 
-    step = 1e-6
+    def slope(position, direction, step):
+        ahead, behind = list(arrays), list(arrays)
+        ahead[position] = np.asarray(arrays[position] + step * direction)
+        behind[position] = np.asarray(arrays[position] - step * direction)
+        return (loss(ahead) - loss(behind)) / (2 * step)
+
     positions = [i for i, array in enumerate(arrays) if is_float(array)]
     for position, gradient in zip(positions, gradients, strict=True):
         assert gradient.shape == arrays[position].shape
         for seed in range(2):
             direction = random(gradient.shape, "float64", seed + 100)
-            ahead, behind = list(arrays), list(arrays)
-            ahead[position] = np.asarray(arrays[position] + step * direction)
-            behind[position] = np.asarray(arrays[position] - step * direction)
             terms = gradient * direction
-            measured = (loss(ahead) - loss(behind)) / (2 * step)
-            assert abs(terms.sum() - measured) <= 1e-6 * (1 + np.abs(terms).sum()), f"input {position}"
+            # Among many elements, the longer step may cross a kink of relu or max.
+            errors = (abs(terms.sum() - slope(position, direction, step)) for step in (1e-6, 1e-8))
+            assert any(error <= 1e-6 * (1 + np.abs(terms).sum()) for error in errors), f"input {position}"
 
 
 def check_gradients(build, function, arrays, device, slack=1.0):

@@ -102,7 +102,7 @@ class Windows:
             self.output -= ((self.output - 1) * self.strides >= length + self.before) & (length > 0)
 
     def taps(self, x):
-        """For each place in the window: the place, its coordinates in `x`, where they exist, and the values."""
+        """Each place in the window, its coordinates in `x`, where they exist, and the values."""
         for place in np.ndindex(*self.kernel):
             starts = np.array(place) * self.dilations - self.before
             lines = [np.arange(n) * s + start for n, s, start in zip(self.output, self.strides, starts)]
