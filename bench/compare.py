@@ -1,0 +1,96 @@
+"""Times one row: the engines take turns, and each round gives one ratio."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .rows import Row
+from .worker import Worker, WorkerError, ask_all
+
+# A mode this many times slower than the best peer in two rounds has lost, and sits out the rest.
+HOPELESS = 2.5
+
+
+@dataclass
+class Entry:
+    """One mode of one engine."""
+
+    engine: str
+    mode: str
+    # Seconds a call, for each round that it took part in.
+    times: list[float] = field(default_factory=list)
+    problem: str | None = None
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.times)
+
+
+@dataclass
+class Comparison:
+    row: Row
+    entries: list[Entry]
+    floor: float | None = None
+
+    def fastest(self, is_plait: bool) -> Entry | None:
+        timed = [e for e in self.entries if e.times and not e.problem and (e.engine == "plait") == is_plait]
+        return min(timed, key=lambda entry: entry.seconds, default=None)
+
+    def ratios(self) -> list[float]:
+        """The fastest peer's time over Plait's in each round, sorted."""
+        ours, peer = self.fastest(True), self.fastest(False)
+        return sorted(theirs / own for theirs, own in zip(peer.times, ours.times)) if ours and peer else []
+
+
+def disagreement(results: list[Any], expected: list[Any], tolerance: float) -> str | None:
+    """Compares the results that both have: only some engines give a pooling's indices."""
+    for position, (result, wanted) in enumerate(zip(results, expected)):
+        if result.shape != wanted.shape:
+            return f"result {position} has another size"
+        difference = np.abs(result - wanted).max() / np.abs(wanted).max()
+        if not difference <= tolerance:
+            return f"result {position} differs by {difference:.2g} of its range"
+    return None
+
+
+def prepare(row: Row, workers: list[Worker]) -> list[Entry]:
+    """Builds every mode, and checks its results against those of the first peer."""
+    entries: list[Entry] = []
+    checked: list[tuple[Entry, list[Any]]] = []
+    for worker, loaded in list(ask_all(workers, "load", row)):
+        try:
+            if isinstance(loaded, WorkerError):
+                raise loaded
+            # One at a time: engines choose kernels by timing them.
+            outcomes = worker.ask("prepare")
+        except WorkerError as error:
+            outcomes = {"": str(error)}
+        for mode, outcome in outcomes.items():
+            entries.append(entry := Entry(worker.name, mode))
+            if isinstance(outcome, str):
+                entry.problem = outcome
+            else:
+                checked.append((entry, outcome))
+    for judge, expected in [pair for pair in checked if pair[0].engine != "plait"][:1]:
+        for entry, results in checked:
+            if reason := disagreement(results, expected, row.tolerance):
+                entry.problem = f"disagrees with {judge.engine}: {reason}"
+    return entries
+
+
+def compare(row: Row, workers: list[Worker], rounds: int, turn_seconds: float) -> Comparison:
+    comparison = Comparison(row, prepare(row, workers))
+    by_name = {worker.name: worker for worker in workers}
+    racing = comparison.entries
+    for number in range(rounds):
+        racing = [entry for entry in racing if not entry.problem]
+        if number == 2 and (best := comparison.fastest(False)):
+            racing = [e for e in racing if e.engine == "plait" or min(e.times) < HOPELESS * best.seconds]
+        for entry in racing if number % 2 == 0 else reversed(racing):
+            try:
+                entry.times.append(by_name[entry.engine].ask("time", entry.mode, turn_seconds))
+            except WorkerError as error:
+                entry.problem = str(error)
+    return comparison

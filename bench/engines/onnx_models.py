@@ -1,0 +1,74 @@
+"""The inference rows as ONNX models, for ONNX Runtime and OpenVINO."""
+
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from ..rows import HIGH, LOW, SCALE, SHIFT, Data, Row
+
+
+def in_onnx_order(gates: Any) -> Any:
+    """From PyTorch's r, z, n to z, r, h, with an axis for the direction."""
+    r, z, n = np.split(gates, 3)
+    return np.concatenate([z, r, n])[None]
+
+
+def make_model(row: Row, data: Data) -> tuple[bytes, Data] | None:
+    """The serialised model and its feeds, or nothing for a row that ONNX cannot express."""
+    node = helper.make_node
+    feeds: Data = {name: data[name] for name in ("x", "y") if name in data}
+    constants: dict[str, Any] = {}
+    outputs = {"out": TensorProto.FLOAT}
+    match row.kind:
+        case "matmul":
+            constants = {"weight": data["weight"]}
+            nodes = [node("MatMul", ["x", "weight"], ["out"])]
+        case "chain":
+            constants = dict(zip(("a", "b", "low", "high"), np.array([SCALE, SHIFT, LOW, HIGH], np.float32)))
+            nodes = [
+                node("Mul", ["x", "a"], ["scaled"]),
+                node("Add", ["scaled", "b"], ["shifted"]),
+                node("Gelu", ["shifted"], ["activated"], approximate="tanh"),
+                node("Sigmoid", ["y"], ["gate"]),
+                node("Mul", ["activated", "gate"], ["gated"]),
+                node("Clip", ["gated", "low", "high"], ["out"]),
+            ]
+        case "softmax":
+            nodes = [node("Softmax", ["x"], ["out"])]
+        case "layer_norm":
+            constants = {"scale": data["scale"], "bias": data["bias"]}
+            nodes = [node("LayerNormalization", ["x", "scale", "bias"], ["out"])]
+        case "gru":
+            feeds["state"] = data["state"][None]
+            w, r, *biases = (
+                in_onnx_order(data[name]) for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+            )
+            constants = {"w": w, "r": r, "b": np.concatenate(biases, 1)}
+            nodes = [
+                node(
+                    "GRU",
+                    ["x", "w", "r", "b", "", "state"],
+                    ["out"],
+                    hidden_size=row["h"],
+                    linear_before_reset=1,
+                )
+            ]
+        case "top_k":
+            constants = {"k": np.array([row["k"]])}
+            outputs["indices"] = TensorProto.INT64
+            nodes = [node("TopK", ["x", "k"], ["out", "indices"])]
+        case _:
+            return None
+    graph = helper.make_graph(
+        nodes,
+        row.kind,
+        [
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, array.shape)
+            for name, array in feeds.items()
+        ],
+        [helper.make_tensor_value_info(name, dtype, None) for name, dtype in outputs.items()],
+        [numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
+    return model.SerializeToString(), feeds

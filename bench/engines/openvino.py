@@ -1,0 +1,37 @@
+"""OpenVINO, tuned for latency and held to f32: by default it computes in bf16 where the processor can."""
+
+import importlib
+import sys
+from functools import partial
+
+from ..rows import Data, Row
+from . import Call, Modes, warmed
+from .onnx_models import make_model
+
+# Importing OpenVINO reports usage over the network if it finds this module.
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+openvino = importlib.import_module("openvino")
+
+
+def describe(device: str) -> str:
+    return f"OpenVINO {openvino.__version__.split('-')[0]}"
+
+
+def bound(model: bytes, feeds: Data, threads: int) -> Call:
+    core = openvino.Core()
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+        # Otherwise it takes one thread where the two that it is given share a core.
+        "ENABLE_HYPER_THREADING": True,
+    }
+    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    for name, array in feeds.items():
+        request.set_tensor(name, openvino.Tensor(array, shared_memory=True))
+    return warmed(partial(request.infer, share_outputs=True), lambda results: list(results.values()))
+
+
+def modes(row: Row, data: Data, threads: int) -> Modes:
+    if made := make_model(row, data):
+        yield "bound", partial(bound, *made, threads)

@@ -1,0 +1,146 @@
+"""Plait, through a binding. Weights are constants, or variables where they are trained."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import plait
+from plait import Tensor
+
+from ..rows import ADAM_RATE, HIGH, LOW, SCALE, SHIFT, TRAINING_RATE, Data, Row
+from . import Call, Modes, warmed
+
+
+class Builder:
+    def __init__(self, row: Row, data: Data) -> None:
+        self.row, self.data = row, data
+        self.graph = plait.Graph()
+        self.feeds: Data = {}
+        self.updates: list[Tensor] = []
+        # Variables to compare, when the row has no outputs.
+        self.watched: list[Tensor] = []
+
+    def input(self, name: str) -> Tensor:
+        self.feeds[name] = array = self.data[name]
+        return self.graph.input(name, array.dtype, array.shape)
+
+    def constant(self, name: str) -> Tensor:
+        return self.graph.constant(self.data[name])
+
+    def parameters(self) -> list[Tensor]:
+        return [self.graph.variable(name, array) for name, array in self.data.items() if name[0] == "p"]
+
+    def train(self, logits: Tensor) -> list[Tensor]:
+        loss = plait.softmax_cross_entropy(logits, self.input("labels")).mean()
+        self.updates = plait.optim.Adam(learning_rate=TRAINING_RATE).minimize(loss)
+        return [loss]
+
+
+def matmul(b: Builder) -> list[Tensor]:
+    return [b.input("x") @ b.constant("weight")]
+
+
+def chain(b: Builder) -> list[Tensor]:
+    return [((b.input("x") * SCALE + SHIFT).gelu(approximate=True) * b.input("y").sigmoid()).clamp(LOW, HIGH)]
+
+
+def softmax(b: Builder) -> list[Tensor]:
+    return [b.input("x").softmax()]
+
+
+def layer_norm(b: Builder) -> list[Tensor]:
+    return [plait.layer_norm(b.input("x"), scale=b.constant("scale"), bias=b.constant("bias"))]
+
+
+def recur(b: Builder, make_weight: Callable[[str], Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """The output, and the tensors that it has gradients for."""
+    x, weight_ih, weight_hh, bias_ih, bias_hh = (
+        b.input("x"),
+        *map(make_weight, ("weight_ih", "weight_hh", "bias_ih", "bias_hh")),
+    )
+    units = b.row["h"]
+    bias = bias_ih + bias_hh[: 2 * units].pad("zero", [0], [units])
+    result = plait.gru(
+        x,
+        weight_hh,
+        input_weight=weight_ih,
+        bias=bias,
+        secondary_bias=bias_hh[2 * units :],
+        init_state=b.input("state"),
+        reset_gate_first=True,
+        reset_after=True,
+    )
+    return result.output, [x, weight_ih, weight_hh, bias_ih, bias_hh]
+
+
+def gru(b: Builder) -> list[Tensor]:
+    return [recur(b, b.constant)[0]]
+
+
+def gru_training(b: Builder) -> list[Tensor]:
+    # Weights that are being trained change between runs, so nothing may be prepared from them.
+    output, sources = recur(b, b.input)
+    return [output, *plait.gradients((output * b.input("gradient")).sum(), sources)]
+
+
+def adam(b: Builder) -> list[Tensor]:
+    parameters = b.parameters()
+    gradients = [b.input(f"g{i}") for i in range(len(parameters))]
+    b.updates = plait.optim.Adam(learning_rate=ADAM_RATE).apply_gradients(parameters, gradients)
+    b.watched = [parameters[0], parameters[-1]]
+    return []
+
+
+def top_k(b: Builder) -> list[Tensor]:
+    return list(plait.top_k(b.input("x"), b.row["k"]))
+
+
+def hamming(b: Builder) -> list[Tensor]:
+    return list(plait.bottom_k(plait.hamming_distance(b.input("queries"), b.input("codes")), b.row["k"]))
+
+
+def max_pool(b: Builder) -> list[Tensor]:
+    x = b.input("x")
+    values, indices = plait.max_pool_2d_with_indices(x, kernel=3, strides=2, padding=1)
+    results = [values, *plait.gradients((values * b.input("gradient")).sum(), [x])]
+    return [*results, indices] if b.row.device == "cpu" else results
+
+
+def mlp(b: Builder) -> list[Tensor]:
+    w1, b1, w2, b2 = b.parameters()
+    return b.train((b.input("x") @ w1.transpose() + b1).relu() @ w2.transpose() + b2)
+
+
+def cnn(b: Builder) -> list[Tensor]:
+    w1, b1, w2, b2, w3, b3 = b.parameters()
+    x = b.input("x")
+    for weight, bias in ((w1, b1), (w2, b2)):
+        x = plait.max_pool_2d(plait.convolution(x, weight, bias=bias, padding=1).relu())
+    return b.train(x.flatten(1) @ w3.transpose() + b3)
+
+
+def compile_row(row: Row, data: Data, threads: int, device: str) -> tuple[Builder, plait.Executable]:
+    builder = Builder(row, data)
+    outputs = globals()[row.kind](builder)
+    return builder, plait.compile(outputs, updates=builder.updates, device=device, threads=threads)
+
+
+def describe(device: str) -> str:
+    return f"Plait {plait.__version__} on {plait.Device(device).description}"
+
+
+def modes(row: Row, data: Data, threads: int) -> Modes:
+    def make() -> Call:
+        builder, executable = compile_row(row, data, threads, row.device)
+        binding = executable.bind(
+            {name: plait.Array(x, device=row.device) for name, x in builder.feeds.items()}
+        )
+
+        def read(_: None) -> list[NDArray[Any]]:
+            return [np.asarray(array) for array in (*binding.outputs, *(v.value() for v in builder.watched))]
+
+        return warmed(binding.run, read)
+
+    yield "bound", make
