@@ -11,6 +11,12 @@ constexpr int64_t smallest_prepared = 1024;
 /// A value much larger than the weights behind it, such as a mask, is not worth its memory.
 constexpr int64_t most_growth = 4;
 
+/// The operands count too: a small sum of a large weight is much work.
+bool is_large(const Node& node) {
+  return node.results[0].size() >= smallest_prepared ||
+         std::ranges::any_of(node.inputs, [](const Value& input) { return input.type().size() >= smallest_prepared; });
+}
+
 /// A name for the value that is the same in every plan, or nothing if it should not be prepared.
 std::optional<std::string> key_of(const Value& value) {
   std::string text;
@@ -41,8 +47,7 @@ std::vector<Preparation> extract_preparations(Lowered& lowered, const Target& ta
     if (is_weight && !is_read_by_runs[node.id]) continue;
     const bool is_work =
         node.op->kind != OpKind::source && node.op->kind != OpKind::view && node.results.size() == 1;
-    const auto key =
-        is_weight && is_work && node.results[0].size() >= smallest_prepared ? key_of({&node}) : std::nullopt;
+    const auto key = is_weight && is_work && is_large(node) ? key_of({&node}) : std::nullopt;
     if (!key) {
       for (const Value& input : node.inputs) is_read_by_runs[input.node->id] = true;
       continue;
