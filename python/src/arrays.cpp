@@ -1,5 +1,3 @@
-#include <nanobind/operators.h>
-
 #include "define.hpp"
 
 namespace plait::python {
@@ -73,8 +71,10 @@ void bind_descriptors(nb::module_& scope) {
       .def_prop_ro("byte_size", &Descriptor::byte_size,
                    "The bytes that the elements take when stored densely.")
       .def("reshape", &Descriptor::reshape, "shape"_a, "Changes the shape in place. One -1 is inferred.")
-      .def(nb::self == nb::self,
-           nb::sig("def __eq__(self, other: object, /) -> bool"))  // NOLINT(misc-redundant-expression)
+      .def(
+          "__eq__",
+          [](const Descriptor& self, nb::handle other) { return try_load<Descriptor>(other) == self; },
+          nb::arg().none())
       .def("__repr__", [](const Descriptor& descriptor) { return to_string(descriptor); });
 }
 

@@ -11,8 +11,9 @@ const Tensor* as_tensor(nb::handle object) {
 template <class From, class To>
 bool load_as(nb::handle object, std::optional<To>& value) {
   std::optional<From> loaded = try_load<From>(object);
-  if (loaded) value.emplace(*std::move(loaded));
-  return loaded.has_value();
+  if (!loaded) return false;
+  value.emplace(*std::move(loaded));
+  return true;
 }
 
 }  // namespace

@@ -181,8 +181,9 @@ struct type_caster<std::vector<T>> : plait::python::HoldingCaster<std::vector<T>
     std::vector<T>& values = this->value.emplace();
     const auto append = [&values](handle item) {
       std::optional<T> value = plait::python::try_load<T>(item);
-      if (value) values.push_back(*std::move(value));
-      return value.has_value();
+      if (!value) return false;
+      values.push_back(*std::move(value));
+      return true;
     };
     const bool is_list = isinstance<list>(object) || isinstance<nanobind::tuple>(object);
     if (takes_one && !is_list && append(object)) return true;

@@ -202,7 +202,7 @@ std::optional<Array> try_wrap(nb::handle object) {
 Array copy_through_numpy(nb::handle object, std::optional<DType> plain_dtype) {
   nb::object values = numpy().attr("array")(object);
   values = values.attr("astype")(values.attr("dtype").attr("newbyteorder")("="), "copy"_a = false);
-  const Array found = wrap_array(values);
+  Array found = wrap_array(values);
   if (!is_plain(object)) return found;
   const DType dtype = plain_dtype.value_or(is_floating(found.dtype()) ? f32 : found.dtype());
   Array converted = found.to(dtype);

@@ -15,7 +15,7 @@ nb::object call_layer(nb::pointer_and_handle<Layer> layer, const Tensor& x, cons
     const Layer::Scope scope(*layer.p, x.graph());
     return layer.h.attr("forward")(Tensor(x), *arguments, **keywords);
   }
-  if (arguments.size() != 0 || keywords.size() != 0) throw Error(layer.p->name() + ": expected one tensor");
+  if (!arguments.empty() || !keywords.empty()) throw Error(layer.p->name() + ": expected one tensor");
   return nb::cast((*layer.p)(x));
 }
 

@@ -32,11 +32,11 @@ WORKLOADS = {
 
 # The function in f64, the range to sweep, and the bound in docs/numerics.md, in units in the last place.
 BOUNDS = {
-    "exp": (plait.exp, np.exp, (-104, 89), 2),
-    "log": (plait.log, np.log, (0, 4), 2),
-    "tanh": (plait.tanh, np.tanh, (-10, 10), 4),
-    "erf": (plait.erf, oracles.erf, (-5, 5), 4),
-    "sigmoid": (plait.sigmoid, oracles.sigmoid, (-87, 20), 4),
+    "exp": (plait.exp, np.exp, (-104, 89), 1.5),
+    "log": (plait.log, np.log, (0, 4), 1.5),
+    "tanh": (plait.tanh, np.tanh, (-10, 10), 2),
+    "erf": (plait.erf, oracles.erf, (-5, 5), 2),
+    "sigmoid": (plait.sigmoid, oracles.sigmoid, (-87, 20), 3),
 }
 
 
@@ -68,7 +68,18 @@ def test_accuracy(name):
     finite = np.isfinite(exact.astype(np.float32))
     assert_same(actual[~finite], exact[~finite])
     errors = np.abs(actual - exact)[finite] / np.spacing(np.abs(exact[finite]).astype(np.float32))
+    if name == "sigmoid":
+        # It gives 0 for results that would be subnormal.
+        errors[((actual == 0) & (exact < np.finfo(np.float32).tiny))[finite]] = 0
     assert errors.max() <= bound, f"at {x[finite][errors.argmax()]}"
+
+
+@pytest.mark.parametrize(("approximate", "function"), [(False, oracles.gelu), (True, oracles.gelu_tanh)])
+def test_accuracy_of_gelu(approximate, function):
+    """In units in the last place of the input, since the result vanishes for negative ones."""
+    x = sweep(-15, 10)
+    (actual,) = evaluate(lambda x: x.gelu(approximate), [x], "cpu")
+    assert (np.abs(actual - function(x.astype(np.float64))) / np.spacing(np.abs(x))).max() <= 3
 
 
 @pytest.mark.parametrize("name", BOUNDS)

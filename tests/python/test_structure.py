@@ -29,6 +29,7 @@ def test_every_folder_has_a_place():
     assert {f"src/{path.name}" for path in (ROOT / "src").iterdir()} <= {
         *(f"src/{layer}" for layer in LAYERS),
         *FRONT_ENDS,
+        "src/formats",
     }
 
 
@@ -36,6 +37,11 @@ def test_every_folder_has_a_place():
 def test_a_layer_includes_only_those_below(layer):
     allowed = LAYERS[: LAYERS.index(layer) + 1]
     assert [pair for pair in includes(f"src/{layer}") if pair[1].parts[1] not in allowed] == []
+
+
+def test_file_formats_stay_above_the_operations_and_out_of_the_compiler():
+    allowed = ("formats", "core", "ir", "ops")
+    assert [pair for pair in includes("src/formats") if pair[1].parts[1] not in allowed] == []
 
 
 def test_back_ends_never_see_each_other():
@@ -61,7 +67,7 @@ def public_headers():
     """The text of each header without its comments, and the module that mirrors it."""
     for path in sorted((ROOT / "include").rglob("*.hpp")):
         text = re.sub(r"//.*", "", path.read_text())
-        namespace = re.search(r"namespace plait::(nn|optim) ", text)
+        namespace = re.search(r"namespace plait::(nn|optim|onnx)  ", text)
         yield text, getattr(plait, namespace[1]) if namespace else plait
 
 
