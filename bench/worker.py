@@ -89,11 +89,11 @@ class Worker:
         self.connection, theirs = multiprocessing.Pipe()
         environment = {
             **os.environ,
-            "GLIBC_TUNABLES": ALLOCATOR,
             "OMP_NUM_THREADS": str(threads),
             "ORT_DISABLE_TELEMETRY": "1",
         }
         if device == "cpu":
+            environment["GLIBC_TUNABLES"] = ALLOCATOR
             # Keeps torch.compile from leaving a pool of processes behind.
             environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
         environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])

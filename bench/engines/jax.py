@@ -16,7 +16,6 @@ from . import Call, Modes, warmed
 # The other engines share the GPU's memory.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 jax.config.update("jax_default_matmul_precision", "highest")
-jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def stateless(function: Callable[..., Any], *arrays: Any) -> Call:
@@ -177,6 +176,8 @@ def cnn(row: Row, data: Data) -> Call:
 
 def describe(device: str) -> str:
     jax.config.update("jax_platforms", device)
+    if device == "cpu":
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
     return f"JAX {jax.__version__}, {jax.devices()[0].device_kind}"
 
 
