@@ -43,6 +43,14 @@ if(PLAIT_BUILD_TESTS)
   enable_testing()
 endif()
 
+if(PLAIT_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+
+if(PLAIT_BUILD_TESTS)
+  add_subdirectory(tests/cpp)
+endif()
+
 if(PLAIT_BUILD_PYTHON)
   add_subdirectory(python)
 endif()
