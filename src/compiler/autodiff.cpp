@@ -77,7 +77,10 @@ std::vector<Tensor> backpropagate(const std::vector<Tensor>& outputs, const std:
     }
     if (std::ranges::none_of(gradients, &Tensor::is_defined)) continue;
     graph->origin = node.origin;
-    const std::vector<Tensor> parts = node.op->gradient
+    const bool has_rule =
+        node.op->gradient &&
+        std::ranges::none_of(part(gradients, node.op->results_with_gradient_rule), &Tensor::is_defined);
+    const std::vector<Tensor> parts = has_rule
                                           ? node.op->gradient(Backward(Call(graph, node), results, gradients))
                                           : Tensors(through_decomposition(graph, node, gradients));
     for (std::size_t i = 0; i < std::min(parts.size(), node.inputs.size()); ++i)

@@ -78,6 +78,8 @@ Check Check::of(const Node& node) {
 }
 
 std::string Check::message(int64_t index) const {
+  if (const auto gap = noun.find("{}"); gap != std::string::npos)
+    return std::string(noun).replace(gap, 2, std::to_string(index));
   return format("{} {} is out of range: it must be from {} to {}", noun, index, lowest, limit - 1);
 }
 

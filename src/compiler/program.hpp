@@ -97,7 +97,7 @@ struct Step {
 struct Check {
   int64_t lowest = 0;
   int64_t limit = 0;
-  /// What is counted, such as "index" or "label".
+  /// What is counted, such as "index" or "label"; or a whole message, with "{}" for the index.
   std::string noun;
   std::shared_ptr<const Origin> origin;
 

@@ -238,8 +238,11 @@ std::optional<Tensors> simplify(const Call& call, const Target& target) {
     case OpKind::elementwise: return simplify_elementwise(call);
     case OpKind::reduce: return simplify_reduction(call, target);
     case OpKind::contract: return simplify_contraction(call, target);
-    default: return std::nullopt;
+    default: break;
   }
+  const auto& in_memory_order = call.node().op->in_memory_order;
+  const std::optional<Ints> order = in_memory_order ? permuted_order(call[call.size() - 1]) : std::nullopt;
+  return order ? in_memory_order(call, *order) : std::nullopt;
 }
 
 }  // namespace plait::detail

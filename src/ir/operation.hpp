@@ -98,6 +98,11 @@ struct OpDef {
   /// A gradient for each operand, undefined for none; broadcast axes are summed for it. Without this rule the
   /// decomposition is differentiated.
   std::function<Tensors(const Backward&)> gradient;
+  /// Where a later result has a gradient, the rule does not apply and the decomposition is differentiated.
+  int results_with_gradient_rule = 1 << 30;
+  /// For a step of its own: the same work on axes in this order, which is how the last operand lies in
+  /// memory.
+  std::function<std::optional<Tensors>(const Call&, const Ints& order)> in_memory_order;
   /// For an operation that only moves elements: where they come from. It makes the result a destination for
   /// writes.
   std::function<Window(const Call&)> window;

@@ -23,8 +23,9 @@ const OpDef& find_op(std::string_view name) {
   static const auto& by_name = *[] {
     auto* table = new std::unordered_map<std::string_view, OpDef>;
     for (const auto family :
-         {activation_ops, arrange_ops, elementwise_ops, graph_ops, indexing_ops, linear_algebra_ops,
-          movement_ops, normalization_ops, reduction_ops, training_ops, window_ops}) {
+         {activation_ops, arrange_ops, convolution_ops, elementwise_ops, graph_ops, gru_loop_ops,
+          indexing_ops, linear_algebra_ops, movement_ops, normalization_ops, pooling_ops, recurrent_ops,
+          reduction_ops, search_ops, training_ops, window_ops}) {
       for (const OpDef& op : family()) table->emplace(op.name, op);
     }
     return table;
@@ -162,6 +163,10 @@ void require(Domain domain, const TensorType& type, std::string_view role) {
   if (domain == Domain::floating) need(is_floating(type.dtype), "floating point");
   if (domain == Domain::integer) need(is_integer(type.dtype), "of an integer type");
   if (domain == Domain::boolean) need(type.dtype == boolean, "bool");
+}
+
+void require_index_type(DType dtype) {
+  if (dtype != i64 && dtype != i32) fail("indices must be i64 or i32, not {}", dtype);
 }
 
 void require_same_dtype(const TensorType& a, const TensorType& b) {

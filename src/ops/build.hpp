@@ -10,13 +10,18 @@ namespace plait::detail {
 using OpTable = std::vector<OpDef>;
 OpTable activation_ops();
 OpTable arrange_ops();
+OpTable convolution_ops();
 OpTable elementwise_ops();
 OpTable graph_ops();
+OpTable gru_loop_ops();
 OpTable indexing_ops();
 OpTable linear_algebra_ops();
 OpTable movement_ops();
 OpTable normalization_ops();
+OpTable pooling_ops();
+OpTable recurrent_ops();
 OpTable reduction_ops();
+OpTable search_ops();
 OpTable training_ops();
 OpTable window_ops();
 
@@ -56,6 +61,7 @@ Dims shape_attribute(const Call& call);
 
 enum class Domain : std::uint8_t { any, number, floating, integer, boolean };
 void require(Domain domain, const TensorType& type, std::string_view role = "");
+void require_index_type(DType dtype);
 void require_same_dtype(const TensorType& a, const TensorType& b);
 /// Whether two lengths or shapes can turn out equal.
 bool may_equal(const Dim& a, const Dim& b);
@@ -80,6 +86,8 @@ Tensor widened(const Tensor& x);
 /// The primitives behind movement and indexing.
 Tensor view(const Tensor& x, const Window& window);
 Tensor update(const Tensor& base, const Tensor& value, const Window& window, const Tensor& offset = {});
+/// Zeros of `shape`, with each of `values` added where `window` reaches: the gradient of a view.
+Tensor sum_through(const Tensor& values, Window window, const Shape& shape);
 /// The window of a "view" or "update" node.
 Window window_of(const Node& node);
 /// `indices` as `i64` from 0, failing the run unless they lie from `lowest` to `limit - 1`.

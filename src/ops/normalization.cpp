@@ -1,4 +1,4 @@
-#include "ops/build.hpp"
+#include "ops/sliding.hpp"
 
 namespace plait {
 
@@ -163,12 +163,9 @@ Tensor layer_norm(const Tensor& x, const LayerNormOptions& options, Site site) {
 
 Tensor batch_norm(const Tensor& x, const Tensor& mean, const Tensor& variance,
                   const BatchNormOptions& options, Site site) {
-  const Layout layout = options.layout.value_or(x.layout().value_or(Layout::nchw));
+  const Attributes attributes = {{"momentum", options.momentum}, {"epsilon", options.epsilon}};
   return apply("batch_norm", {x, mean, variance, options.scale, options.bias},
-               {{"momentum", options.momentum},
-                {"epsilon", options.epsilon},
-                {"layout", static_cast<int64_t>(layout)}},
-               site);
+               with_layout(attributes, options.layout, x), site);
 }
 
 Tensor dropout(const Tensor& x, double rate, Site site) {

@@ -51,21 +51,6 @@ Tensor add_through(Tensor sum, const Tensor& values, const Window& window, int64
   return sum;
 }
 
-Tensor view_gradient(const Backward& node) {
-  Window window = window_of(node.node());
-  const Tensor nothing = zeros(node.graph(), node.type(0));
-  if (window.size() == 0) return nothing;
-  Ints repeated;
-  for (int axis = 0; axis < std::ssize(window.shape); ++axis) {
-    if (window.strides[axis] != 0) continue;
-    repeated.push_back(axis);
-    window.shape[axis] = 1;
-  }
-  const Tensor gradient = node.gradient().sum(repeated, true);
-  if (window.is_injective()) return update(nothing, gradient, window);
-  return add_through(widened(nothing), widened(gradient), window, 128).to(gradient);
-}
-
 Tensors update_gradient(const Backward& node) {
   const Window window = window_of(node.node());
   const Tensor gradient = node.gradient();
@@ -90,6 +75,20 @@ Tensor update(const Tensor& base, const Tensor& value, const Window& window, con
   return apply("update", operands, describe(window));
 }
 
+Tensor sum_through(const Tensor& values, Window window, const Shape& shape) {
+  const Tensor nothing = zeros(values.graph(), {values.dtype(), shape});
+  if (window.size() == 0) return nothing;
+  Ints repeated;
+  for (int axis = 0; axis < std::ssize(window.shape); ++axis) {
+    if (window.strides[axis] != 0) continue;
+    repeated.push_back(axis);
+    window.shape[axis] = 1;
+  }
+  const Tensor summed = values.sum(repeated, true);
+  if (window.is_injective()) return update(nothing, summed, window);
+  return add_through(widened(nothing), widened(summed), window, 128).to(summed);
+}
+
 OpTable window_ops() {
   return {
       {.name = "view",
@@ -100,7 +99,10 @@ OpTable window_ops() {
              window.check_within(call.type(0).size());
              return TensorType{call.dtype(0), window.shape};
            },
-       .gradient = view_gradient},
+       .gradient =
+           [](const Backward& node) {
+             return sum_through(node.gradient(), window_of(node.node()), node.sizes(0));
+           }},
       {.name = "update",
        .kind = OpKind::update,
        .infer =

@@ -1,0 +1,192 @@
+// A GRU is one matrix product over all steps, then the time loop.
+#include "ops/gru_loop.hpp"
+
+namespace plait {
+
+using namespace detail;
+
+namespace {
+
+enum Input : std::uint8_t {
+  source,
+  recurrent,
+  input_weight,
+  bias,
+  secondary_bias,
+  init_state,
+  mask,
+  lengths,
+  output,
+  z_state,
+  output_gradient,
+  state_gradient
+};
+
+struct Sizes {
+  int64_t directions;
+  Dim steps, batch, units;
+
+  explicit Sizes(const Call& call) : directions(call->flag("bidirectional") ? 2 : 1) {
+    if (call.type(source).rank() != 3) fail("the source must be [T,N,I], got {}", call.type(source));
+    if (call.type(recurrent).rank() != directions + 1) {
+      fail("the recurrent weight must be {}, got {}", directions == 2 ? "[2,3H,H]" : "[3H,H]",
+           call.type(recurrent));
+    }
+    steps = call.type(source).shape[0];
+    batch = call.type(source).shape[1];
+    units = call.type(recurrent).shape.back();
+  }
+
+  /// The length of an axis with that many blocks of units for each direction.
+  Dim width(int64_t gates) const { return product({directions * gates, units}); }
+  Dims per_step(int64_t gates) const { return {steps, batch, width(gates)}; }
+  /// The same with an axis for the directions.
+  Dims in_loop(int64_t gates) const { return {steps, batch, directions, product({gates, units})}; }
+};
+
+Types infer_gru(const Call& call) {
+  const Sizes sizes(call);
+  const DType dtype = same_as_floating_input(call)[0].dtype;
+  const Dims matrix = {product({3, sizes.units}), sizes.units};
+  require_type(call, recurrent, "the recurrent weight", dtype,
+               sizes.directions == 2 ? joined(Dims{2}, matrix) : matrix);
+  require_type(call, input_weight, "the input weight", dtype, {sizes.width(3), call.type(source).shape[2]});
+  if (!call.has(input_weight))
+    require_type(call, source, "with no input weight, the source", dtype, sizes.per_step(3));
+  require_type(call, bias, "the bias", dtype, {sizes.width(3)});
+  require_type(call, secondary_bias, "the secondary bias", dtype, {sizes.width(1)});
+  require_type(call, init_state, "the initial state", dtype, {sizes.batch, sizes.width(1)});
+  if (call.has(mask)) {
+    require_same_dtype(call.type(source), call.type(mask));
+    require_broadcasts_to(call.type(mask), sizes.per_step(1), "the mask");
+  }
+  if (call.has(lengths)) {
+    require(Domain::integer, call.type(lengths), "the lengths");
+    require_type(call, lengths, "the lengths", call.dtype(lengths), {sizes.batch});
+  }
+  return {TensorType{dtype, sizes.per_step(1)}, TensorType{dtype, {sizes.batch, sizes.width(1)}},
+          TensorType{dtype, sizes.per_step(3)}};
+}
+
+Tensor reshaped_if_given(const Tensor& x, const Dims& shape) { return x.is_defined() ? x.reshape(shape) : x; }
+
+GruLoop loop_of(const Call& call) {
+  const Sizes sizes(call);
+  Tensor projected =
+      call.has(input_weight) ? matmul(call[source], call[input_weight].transpose()) : call[source];
+  if (call.has(bias)) projected = projected + call[bias];
+  const Dims state = part(sizes.in_loop(1), 1);
+  GruLoop loop{
+      .cell = GruCell::of(call.node().attributes),
+      .projected = projected.reshape(sizes.in_loop(3)),
+      .recurrent = call[recurrent].reshape({sizes.directions, product({3, sizes.units}), sizes.units}),
+      .init_state = call.has(init_state) ? call[init_state].reshape(state)
+                                         : zeros(call.graph(), {call.dtype(source), state}),
+      .secondary_bias = reshaped_if_given(call[secondary_bias], part(state, 1))};
+  if (call.has(mask)) loop.mask = call[mask].broadcast_to(sizes.per_step(1)).reshape(sizes.in_loop(1));
+  if (call.has(lengths)) loop.lengths = checked_index(call[lengths], 0, sizes.steps.size() + 1, "length");
+  return loop;
+}
+
+Tensors decompose_gru(const Call& call) {
+  const GruLoop loop = loop_of(call);
+  const Tensor added = loop.cell.reset_after ? loop.secondary_bias : Tensor();
+  Tensors results =
+      apply_all("gru_loop", {loop.projected, loop.recurrent, loop.init_state, added, loop.mask, loop.lengths},
+                loop.cell.attributes());
+  results.pop_back();
+  for (int i = 0; Tensor & result : results) result = result.reshape(call.result_type(i++).shape);
+  return results;
+}
+
+/// One result for each operand up to the initial state; an empty one where that was left out.
+Types infer_gru_gradients(const Call& call) {
+  const Types forward = infer_gru(call);
+  for (const auto& [input, role] : {std::pair(output, "the output"), std::pair(z_state, "z_state"),
+                                    std::pair(output_gradient, "the output's gradient")}) {
+    if (!call.has(input))
+      fail("{} is an undefined tensor{}", role, input == z_state ? "; gru gives it with `training`" : "");
+    require_type(call, input, role, forward[0].dtype, forward[input == z_state ? 2 : 0].shape);
+  }
+  require_type(call, state_gradient, "the state's gradient", forward[1].dtype, forward[1].shape);
+  Types types;
+  for (int input = source; input <= init_state; ++input)
+    types.push_back({call.dtype(input), call.type(input).shape});
+  return types;
+}
+
+Tensors decompose_gru_gradients(const Call& call) {
+  const Sizes sizes(call);
+  const Dims states = sizes.in_loop(1);
+  const GruLoop found = gru_loop_gradients(
+      loop_of(call), call[output].reshape(states), call[z_state].reshape(sizes.in_loop(3)), {},
+      call[output_gradient].reshape(states), reshaped_if_given(call[state_gradient], part(states, 1)));
+  const Tensor projected = found.projected.reshape(sizes.per_step(3));
+  Tensors results = {call.has(input_weight) ? matmul(projected, call[input_weight]) : projected,
+                     found.recurrent,
+                     contract(projected.permute({2, 0, 1}), call[source], 0, 2),
+                     projected.sum({0, 1}),
+                     found.secondary_bias,
+                     found.init_state};
+  for (int input = source; input <= init_state; ++input) {
+    results[input] = call.has(input) ? results[input].reshape(call.type(input).shape)
+                                     : zeros(call.graph(), call.type(input));
+  }
+  return results;
+}
+
+std::vector<Tensor> operands_of(const Tensor& x, const Tensor& recurrent_weight, const GruOptions& options) {
+  return {x,
+          recurrent_weight,
+          options.input_weight,
+          options.bias,
+          options.secondary_bias,
+          options.init_state,
+          options.mask,
+          options.lengths};
+}
+
+Attributes attributes_of(const GruOptions& options) {
+  const GruCell cell{options.reverse && !options.bidirectional,
+                     options.reset_gate_first,
+                     options.reset_after,
+                     options.flip_z,
+                     options.update_activation,
+                     options.reset_activation,
+                     options.output_activation};
+  return cell.attributes().with("bidirectional", options.bidirectional);
+}
+
+}  // namespace
+
+OpTable detail::recurrent_ops() {
+  return {{.name = "gru", .optional_from = input_weight, .infer = infer_gru, .decompose = decompose_gru},
+          {.name = "gru_gradients",
+           .optional_from = input_weight,
+           .infer = infer_gru_gradients,
+           .decompose = decompose_gru_gradients}};
+}
+
+const Tensor& GruResult::operator[](int index) const {
+  const int count = z_state.is_defined() ? 3 : 2;
+  if (index < 0 || index >= count) fail("result {} is out of range: this GRU has {}", index, count);
+  return index == 0 ? output : index == 1 ? last_state : z_state;
+}
+
+GruResult gru(const Tensor& x, const Tensor& recurrent_weight, const GruOptions& options, Site site) {
+  const Tensors results =
+      apply_all("gru", operands_of(x, recurrent_weight, options), attributes_of(options), site);
+  return {results[0], results[1], options.training ? results[2] : Tensor()};
+}
+
+GruGradients gru_gradients(const Tensor& x, const Tensor& recurrent_weight, const Tensor& output,
+                           const Tensor& z_state, const Tensor& output_gradient, const GruOptions& options,
+                           const Tensor& state_gradient, Site site) {
+  const auto operands = joined(operands_of(x, recurrent_weight, options),
+                               std::vector{output, z_state, output_gradient, state_gradient});
+  const Tensors results = apply_all("gru_gradients", operands, attributes_of(options), site);
+  const auto of = [&](Input input) { return operands[input].is_defined() ? results[input] : Tensor(); };
+  return {of(source), of(recurrent), of(input_weight), of(bias), of(init_state), of(secondary_bias)};
+}
+
+}  // namespace plait

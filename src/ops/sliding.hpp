@@ -1,0 +1,52 @@
+#pragma once
+
+#include "ops/build.hpp"
+
+// What convolution and pooling share: the arithmetic of a window that slides along some axes.
+namespace plait::detail {
+
+struct Slide {
+  int64_t kernel = 1;
+  int64_t stride = 1;
+  int64_t dilation = 1;
+  /// The rest are known only where the input's length is; `output` is -1 otherwise.
+  int64_t input = -1;
+  int64_t before = 0;
+  int64_t after = 0;
+  int64_t output = -1;
+
+  int64_t span() const { return (kernel - 1) * dilation + 1; }
+  /// The padding after the input that some window reaches: with ceil mode, more than `after`.
+  int64_t reached_after() const {
+    return std::max<int64_t>((output - 1) * stride + span() - before - input, 0);
+  }
+};
+
+/// Adds the attributes that `slides_of` reads, from either kind of options.
+template <class Options>
+Attributes with_sliding(Attributes attributes, const Options& options, const Ints& strides) {
+  attributes.set("strides", strides);
+  attributes.set("dilations", options.dilations);
+  attributes.set("padding", options.padding);
+  attributes.set("padding_end", options.padding_end.empty() ? options.padding : options.padding_end);
+  attributes.set("padding_style", static_cast<int64_t>(options.padding_style));
+  return attributes;
+}
+
+/// Attribute "layout": the one asked for, else the input's tag, else NCHW.
+Attributes with_layout(Attributes attributes, const std::optional<Layout>& layout, const Tensor& x);
+
+/// A list attribute with one entry for each of `count` axes, none below `least`.
+Ints per_axis(const Attributes& attributes, std::string_view name, std::size_t count, int64_t least);
+/// A slide for each of `lengths`.
+std::vector<Slide> slides_of(const Attributes& attributes, const Dims& lengths, const Dims& kernel);
+
+/// `x` with `value` wherever the windows reach outside it. There is a slide for each axis.
+Tensor pad_for(const Tensor& x, const std::vector<Slide>& slides, const Scalar& value);
+/// The elements under the windows, in a tensor padded so: an output axis for each slide, then a kernel axis
+/// for each.
+Window patches_of(const std::vector<Slide>& slides);
+/// A slide that visits each of `length` elements once.
+inline Slide still(int64_t length) { return {.input = length, .output = length}; }
+
+}  // namespace plait::detail
