@@ -3,23 +3,30 @@
 #include "backends/cpu/gemm.hpp"
 #include "backends/cpu/machine.hpp"
 #include "backends/cpu/task.hpp"
+#include "backends/cpu/tile.hpp"
 #include "ops/build.hpp"
+#include "ops/kernel_ops.hpp"
 
 namespace plait::detail::cpu {
 namespace {
 
 std::unique_ptr<Task> make_task(const Step& step, int threads) {
   if (const auto* fused = std::get_if<FusedStep>(&step.work)) return make_fused_task(*fused, threads);
-  if (const auto* contraction = std::get_if<ContractionStep>(&step.work)) return make_contraction_task(*contraction, threads);
+  if (const auto* contraction = std::get_if<ContractionStep>(&step.work))
+    return make_contraction_task(*contraction, threads);
   const auto& call = std::get<CallStep>(step.work);
-  if (call.op->name == "scatter_add") return make_scatter_task(call, threads);
-  fail("the CPU has no kernel for {}", call.op->name);
+  const std::string_view name = call.op->name;
+  if (name.starts_with("gru_loop")) return make_gru_task(call, threads);
+  if (name.starts_with("hamming")) return make_hamming_task(call, threads);
+  if (name.starts_with("max_pool")) return make_max_pool_task(call, threads);
+  return name == "top_k_rows" ? make_top_k_task(call, threads) : make_scatter_task(call, threads);
 }
 
 class CpuProgram final : public LoadedProgram {
  public:
   CpuProgram(const Program& program, int threads) : program_(program) {
-    for (const Step& step : program.steps) reserve_threads(tasks_.emplace_back(make_task(step, threads))->threads());
+    for (const Step& step : program.steps)
+      reserve_threads(tasks_.emplace_back(make_task(step, threads))->threads());
   }
 
   std::unique_ptr<Runner> make_runner() const override { return std::make_unique<CpuRunner>(*this); }
@@ -52,7 +59,8 @@ std::pair<int64_t, int64_t> rows_and_columns(const Call& call) {
   const Shape a = call.sizes(0);
   const int64_t batch_rank = call->integer("batch_rank");
   const int64_t rows_end = std::ssize(a) - call->integer("depth_rank");
-  return {element_count(part(a, batch_rank, rows_end)), call.result_type().size() / element_count(part(a, 0, rows_end))};
+  return {element_count(part(a, batch_rank, rows_end)),
+          call.result_type().size() / element_count(part(a, 0, rows_end))};
 }
 
 /// Whether the depth of a contraction's operand runs along memory. `axis` is the depth's last.
@@ -65,24 +73,63 @@ bool is_dot_products(const Call& call) {
   const int64_t depth_rank = call->integer("depth_rank");
   if (call->has("packed_width") || depth_rank == 0) return false;
   const auto [rows, columns] = rows_and_columns(call);
-  return columns == 1 || (rows == 1 && has_contiguous_depth(call[1], call->integer("batch_rank") + depth_rank - 1));
+  return columns == 1 ||
+         (rows == 1 && has_contiguous_depth(call[1], call->integer("batch_rank") + depth_rank - 1));
+}
+
+bool is_pooling(const Node& node) { return node.is("max_pool") || node.is("max_pool_gradient"); }
+bool is_recurrent(const Node& node) { return node.is("gru_loop") || node.is("gru_loop_gradient"); }
+
+/// Whether the pooling kernels' 32-bit coordinates hold every position and every padded coordinate.
+bool fits_32_bits(const PoolGeometry& pool) {
+  return element_count(pool.input) < (1 << 30) &&
+         (pool.output[3] + 16) * pool.strides[3] + pool.kernel[3] * pool.dilations[3] < (1 << 30);
+}
+
+/// The same operation on `f32` or 32-bit integers, for the kernels that have no narrow form.
+Tensors in_wider_type(const Call& call) {
+  const DType narrow = call.dtype(0);
+  std::vector<Tensor> operands = call.operands();
+  for (Tensor& operand : operands) {
+    if (operand.dtype() == narrow) operand = operand.to(held_type(narrow));
+  }
+  Tensors results = apply_all(call.node().op->name, operands, call.node().attributes);
+  for (int i = 0; Tensor & result : results) result = result.to(call.result_type(i++).dtype);
+  return results;
+}
+
+bool is_worth_packing(const Call& call) {
+  const int64_t columns = rows_and_columns(call).second;
+  return call.dtype(0) == f32 && call->integer("batch_rank") == 0 && !call->has("packed_width") &&
+         call.type(1).size() >= 1024 && columns > 1 && 3 * columns >= gemm().panel_width;
 }
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(const BackendOptions& options) : threads_(std::min(options.threads, most_threads)) { instruction_set(); }
+  explicit CpuBackend(const BackendOptions& options) : threads_(std::min(options.threads, most_threads)) {
+    instruction_set();  // Reports a bad PLAIT_CPU_TARGET at once.
+  }
 
-  bool claims(const Call& call) const override { return call.node().is("contract") && call.dtype(0) == f32 && !is_dot_products(call); }
-
-  std::optional<Tensors> rewrite(const Call& call, const std::function<bool(const Tensor&)>& is_weight) const override {
+  bool claims(const Call& call) const override {
     const Node& node = call.node();
-    if (!node.is("contract")) return std::nullopt;
-    if (is_half(call.dtype(0))) return apply("contract", {widened(call[0]), widened(call[1])}, node.attributes).to(call[0]);
-    const int64_t columns = rows_and_columns(call).second;
-    const bool is_worth_packing = call.type(1).size() >= 1024 && 3 * columns >= gemm().panel_width;
-    if (call.dtype(0) == f32 && call->integer("batch_rank") == 0 && !call->has("packed_width") && is_worth_packing && columns > 1 && is_weight(call[1])) {
+    if (node.is("hamming_rows") || node.is("hamming_top_k")) return call.type(0).size() != 0;
+    if (call.size() == 0 || call.dtype(0) != f32) return false;
+    if (is_pooling(node)) return fits_32_bits(PoolGeometry::of(node.attributes));
+    // A few steps are faster unrolled: their weights are then packed once, not on every run.
+    if (is_recurrent(node)) return call.result_type().sizes()[0] >= 4;
+    return node.is("contract") && !is_dot_products(call);
+  }
+
+  std::optional<Tensors> rewrite(const Call& call,
+                                 const std::function<bool(const Tensor&)>& is_weight) const override {
+    const Node& node = call.node();
+    if (std::optional<Tensors> fused = fuse_hamming_top_k(call)) return fused;
+    if (node.is("top_k_rows") && size_of(call.dtype(0)) < 4) return in_wider_type(call);
+    const bool has_f32_kernel =
+        node.is("contract") || node.is("scatter_add") || is_pooling(node) || is_recurrent(node);
+    if (has_f32_kernel && is_half(call.dtype(0))) return in_wider_type(call);
+    if (node.is("contract") && is_worth_packing(call) && is_weight(call[1]))
       return contract_packed(call, gemm().panel_width);
-    }
     return std::nullopt;
   }
 
@@ -95,8 +142,12 @@ class CpuBackend final : public Backend {
     return results <= 32768 && depth >= 8192 ? std::min<int64_t>(depth / 1024, 16) : 1;
   }
 
-  std::size_t scratch_bytes(const Step& step) const override { return make_task(step, threads_)->scratch_bytes(); }
-  std::unique_ptr<LoadedProgram> load(const Program& program) const override { return std::make_unique<CpuProgram>(program, threads_); }
+  std::size_t scratch_bytes(const Step& step) const override {
+    return make_task(step, threads_)->scratch_bytes();
+  }
+  std::unique_ptr<LoadedProgram> load(const Program& program) const override {
+    return std::make_unique<CpuProgram>(program, threads_);
+  }
 
  private:
   int threads_;
@@ -104,6 +155,8 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(const BackendOptions& options) { return std::make_unique<CpuBackend>(options); }
+std::unique_ptr<Backend> make_backend(const BackendOptions& options) {
+  return std::make_unique<CpuBackend>(options);
+}
 
 }  // namespace plait::detail::cpu

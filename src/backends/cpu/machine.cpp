@@ -14,7 +14,9 @@ namespace {
 InstructionSet detect() {
   using enum InstructionSet;
   const std::int64_t supported = hwy::SupportedTargets();
-  const InstructionSet best = (supported & HWY_AVX3) != 0 ? avx512 : (supported & HWY_AVX2) != 0 ? avx2 : baseline;
+  const InstructionSet best = (supported & HWY_AVX3) != 0   ? avx512
+                              : (supported & HWY_AVX2) != 0 ? avx2
+                                                            : baseline;
   const char* setting = std::getenv("PLAIT_CPU_TARGET");
   const std::string_view limit = setting != nullptr ? setting : "";
   if (limit.empty() || limit == "avx512") return best;
@@ -30,8 +32,15 @@ InstructionSet instruction_set() {
   return chosen;
 }
 
+bool has_vector_popcount() {
+  static const bool has =
+      instruction_set() == InstructionSet::avx512 && (hwy::SupportedTargets() & HWY_AVX3_DL) != 0;
+  return has;
+}
+
 std::int64_t l2_bytes() {
-  static const std::int64_t bytes = std::clamp<std::int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 256 << 10, 2 << 20);
+  static const std::int64_t bytes =
+      std::clamp<std::int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 256 << 10, 2 << 20);
   return bytes;
 }
 

@@ -12,6 +12,8 @@ enum class InstructionSet : std::uint8_t { baseline, avx2, avx512 };
 
 /// The best that the processor has, or the lesser one named by `PLAIT_CPU_TARGET`.
 InstructionSet instruction_set();
+/// Whether that is AVX-512 with VPOPCNT.
+bool has_vector_popcount();
 /// Bytes in one core's second-level cache.
 std::int64_t l2_bytes();
 
@@ -23,7 +25,8 @@ Function for_instruction_set(Function avx512, Function avx2, Function baseline) 
 
 }  // namespace plait::detail::cpu
 
-/// The build of a Highway function that suits this machine. Highway's own dispatch is not used, because its choice
-/// is shared with the host application.
-#define PLAIT_SIMD_CHOICE(name) \
-  for_instruction_set<decltype(&HWY_STATIC_DISPATCH(name))>(HWY_CHOOSE_AVX3(name), HWY_CHOOSE_AVX2(name), &HWY_STATIC_DISPATCH(name))
+/// The build of a Highway function that suits this machine. Highway's own dispatch is not used, because its
+/// choice is shared with the host application.
+#define PLAIT_SIMD_CHOICE(name)                                                                           \
+  for_instruction_set<decltype(&HWY_STATIC_DISPATCH(name))>(HWY_CHOOSE_AVX3(name), HWY_CHOOSE_AVX2(name), \
+                                                            &HWY_STATIC_DISPATCH(name))

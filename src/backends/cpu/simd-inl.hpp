@@ -44,10 +44,16 @@ HWY_INLINE void store(Vector value, float* to) { hn::StoreU(value, Floats(), to)
 HWY_INLINE WordVector bits_of(Vector value) { return hn::BitCast(Words(), value); }
 HWY_INLINE Vector from_bits(WordVector bits) { return hn::BitCast(Floats(), bits); }
 
+/// Elements ahead of a stream that cover the latency of memory. The hardware's own prefetching stops at each
+/// page.
+inline constexpr std::int64_t prefetch_distance = 1024;
+HWY_INLINE void prefetch(const float* address) { __builtin_prefetch(address); }
+
 /// The first `count` lanes of a vector. Memory past them is never touched.
 class Partial {
  public:
-  HWY_INLINE explicit Partial(std::int64_t count) : mask_(hn::FirstN(Floats(), HWY_MIN(count, lanes))), count_(HWY_MIN(count, lanes)) {}
+  HWY_INLINE explicit Partial(std::int64_t count)
+      : mask_(hn::FirstN(Floats(), HWY_MIN(count, lanes))), count_(HWY_MIN(count, lanes)) {}
 
   HWY_INLINE Mask mask() const { return mask_; }
 
@@ -86,8 +92,12 @@ HWY_INLINE Vector greater_or_second(Vector a, Vector b) {
 HWY_INLINE Vector lesser_or_second(Vector a, Vector b) {
   return HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 ? hn::Min(a, b) : hn::IfThenElse(hn::Lt(a, b), a, b);
 }
-HWY_INLINE Vector maximum(Vector a, Vector b) { return hn::IfThenElse(hn::IsNaN(a), a, greater_or_second(a, b)); }
-HWY_INLINE Vector minimum(Vector a, Vector b) { return hn::IfThenElse(hn::IsNaN(a), a, lesser_or_second(a, b)); }
+HWY_INLINE Vector maximum(Vector a, Vector b) {
+  return hn::IfThenElse(hn::IsNaN(a), a, greater_or_second(a, b));
+}
+HWY_INLINE Vector minimum(Vector a, Vector b) {
+  return hn::IfThenElse(hn::IsNaN(a), a, lesser_or_second(a, b));
+}
 
 /// From 2^23 on every float is whole, so adding that rounds, halves to even.
 HWY_INLINE Vector rint(Vector x) {
@@ -114,7 +124,8 @@ HWY_INLINE Vector exp(Vector x) {
   const Vector shifted = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), rounder);
   const Vector n = shifted - rounder;
   const Vector r = hn::NegMulAdd(n, splat(ln2_low), hn::NegMulAdd(n, splat(ln2_high), x));
-  const Vector y = polynomial(r, 0.0013814579F, 0.00836874731F, 0.041668389F, 0.166665196F, 0.49999994F, 1.0F, 1.0F);
+  const Vector y =
+      polynomial(r, 0.0013814579F, 0.00836874731F, 0.041668389F, 0.166665196F, 0.49999994F, 1.0F, 1.0F);
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
   return Vector{_mm512_scalef_ps(y.raw, n.raw)};
 #else
@@ -127,15 +138,17 @@ HWY_INLINE Vector exp(Vector x) {
 
 HWY_INLINE Vector log(Vector x) {
   const Mask is_subnormal = hn::Lt(x, splat(std::numeric_limits<float>::min()));
-  const WordVector bits = hn::And(bits_of(hn::IfThenElse(is_subnormal, x * splat(0x1p23F), x)), splat_word(0x7fffffff));
+  const WordVector bits =
+      hn::And(bits_of(hn::IfThenElse(is_subnormal, x * splat(0x1p23F), x)), splat_word(0x7fffffff));
   // x = 2^n * (1 + r), with 1 + r between sqrt(1/2) and sqrt(2).
   const WordVector exponent = hn::ShiftRight<23>(bits - bits_of(splat(std::numbers::sqrt2_v<float> / 2)));
   const Vector r = from_bits(bits - hn::ShiftLeft<23>(exponent)) - splat(1);
   const Vector n = hn::ConvertTo(Floats(), exponent) - hn::IfThenElseZero(is_subnormal, splat(23));
-  const Vector curve = polynomial(r, -0.076230295F, 0.12905705F, -0.132431F, 0.141816214F, -0.166090429F, 0.200019836F,
-                                  -0.250015855F, 0.333333254F, -0.499999881F);
+  const Vector curve = polynomial(r, -0.076230295F, 0.12905705F, -0.132431F, 0.141816214F, -0.166090429F,
+                                  0.200019836F, -0.250015855F, 0.333333254F, -0.499999881F);
   const Vector y = hn::MulAdd(n, splat(ln2_high), hn::MulAdd(curve, r * r, n * splat(ln2_low)) + r);
-  const Vector not_positive = hn::IfThenElse(hn::Eq(x, splat(0)), splat(-infinity), splat(std::numeric_limits<float>::quiet_NaN()));
+  const Vector not_positive =
+      hn::IfThenElse(hn::Eq(x, splat(0)), splat(-infinity), splat(std::numeric_limits<float>::quiet_NaN()));
   return hn::IfThenElse(hn::Gt(x, splat(0)), hn::IfThenElse(hn::Lt(x, splat(infinity)), y, x), not_positive);
 }
 
@@ -144,7 +157,9 @@ HWY_INLINE Vector sigmoid(Vector x) { return splat(1) / (splat(1) + exp(hn::Neg(
 HWY_INLINE Vector tanh(Vector x) {
   const Vector a = hn::Abs(x);
   const Vector square = a * a;
-  const Vector near = hn::MulAdd(polynomial(square, -0.00570477126F, 0.0206389055F, -0.0537396632F, 0.133314416F, -0.333332807F), square * a, a);
+  const Vector near = hn::MulAdd(
+      polynomial(square, -0.00570477126F, 0.0206389055F, -0.0537396632F, 0.133314416F, -0.333332807F),
+      square * a, a);
   const Vector far = splat(1) - splat(2) / (exp(a + a) + splat(1));
   return hn::CopySign(hn::IfThenElse(hn::Lt(a, splat(0.625F)), near, far), x);
 }
@@ -152,17 +167,20 @@ HWY_INLINE Vector tanh(Vector x) {
 HWY_INLINE Vector erf(Vector x) {
   const Vector a = lesser_or_second(splat(4), hn::Abs(x));
   const Vector square = a * a;
-  const Vector near = hn::MulAdd(polynomial(square, 7.85365264e-05F, -0.000801013666F, 0.00518832169F, -0.0268538091F,
-                                            0.112835854F, -0.37612626F, 0.128379166F), a, a);
-  const Vector far = splat(1) - exp(polynomial(a, 0.000133157038F, -0.00240177452F, 0.0195785835F, -0.098263897F, 0.356173486F,
-                                               -1.12362254F, -0.00120260019F) - square);
+  const Vector near = hn::MulAdd(polynomial(square, 7.85365264e-05F, -0.000801013666F, 0.00518832169F,
+                                            -0.0268538091F, 0.112835854F, -0.37612626F, 0.128379166F),
+                                 a, a);
+  const Vector far = splat(1) - exp(polynomial(a, 0.000133157038F, -0.00240177452F, 0.0195785835F,
+                                               -0.098263897F, 0.356173486F, -1.12362254F, -0.00120260019F) -
+                                    square);
   return hn::CopySign(hn::IfThenElse(hn::Lt(a, splat(1)), near, far), x);
 }
 
 HWY_INLINE Vector gelu(Vector x) {
   // The normal distribution's tail is exp(-x^2 / 2) times a slowly changing factor.
-  const Vector log_factor = polynomial(lesser_or_second(splat(6), hn::Abs(x)), -6.22666448e-07F, 1.07513579e-05F, -4.91968058e-05F,
-                                       -0.000288081326F, 0.00514447736F, -0.0365536362F, 0.181753069F, -0.797891259F, -0.693147063F);
+  const Vector log_factor = polynomial(lesser_or_second(splat(6), hn::Abs(x)), -6.22666448e-07F,
+                                       1.07513579e-05F, -4.91968058e-05F, -0.000288081326F, 0.00514447736F,
+                                       -0.0365536362F, 0.181753069F, -0.797891259F, -0.693147063F);
   const Vector tail = exp(hn::MulAdd(x * splat(-0.5F), x, log_factor));
   return x * hn::IfThenElse(hn::Lt(x, splat(0)), tail, splat(1) - tail);
 }

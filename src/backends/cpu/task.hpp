@@ -46,7 +46,8 @@ class Task {
  protected:
   /// Takes as many of `available` threads as the work is worth. `cycles` is a rough count for one thread.
   void choose_threads(int available, double cycles) {
-    constexpr double least_cycles_each = 12000;  // Handing work over, and the cache lines with it, costs a few thousand.
+    constexpr double least_cycles_each =
+        12000;  // Handing work over, and the cache lines with it, costs a few thousand.
     threads_ = static_cast<int>(std::clamp(cycles / least_cycles_each, 1.0, static_cast<double>(available)));
   }
 
@@ -77,6 +78,10 @@ class Task {
 // Each keeps a reference to its step.
 std::unique_ptr<Task> make_fused_task(const FusedStep& step, int threads);
 std::unique_ptr<Task> make_contraction_task(const ContractionStep& step, int threads);
+std::unique_ptr<Task> make_gru_task(const CallStep& step, int threads);
+std::unique_ptr<Task> make_hamming_task(const CallStep& step, int threads);
+std::unique_ptr<Task> make_max_pool_task(const CallStep& step, int threads);
 std::unique_ptr<Task> make_scatter_task(const CallStep& step, int threads);
+std::unique_ptr<Task> make_top_k_task(const CallStep& step, int threads);
 
 }  // namespace plait::detail::cpu

@@ -1,0 +1,259 @@
+// Max pooling and its gradient for f32, with vectors along the last axis: the width in NCHW, the channels in
+// NHWC.
+#include "backends/cpu/machine.hpp"
+#include "backends/cpu/task.hpp"
+#include "ops/kernel_ops.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/max_pool.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/simd-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace plait::detail::cpu::HWY_NAMESPACE {
+
+using Index = std::int32_t;
+
+/// A row of the input under a row of windows.
+struct Line {
+  Index position;  ///< In its batch.
+  Index index;     ///< Its share of a pooling index.
+};
+
+/// Walks the rows of the output, and knows the input under each.
+class PoolTask : public Task {
+ protected:
+  PoolTask(const CallStep& step, int threads)
+      : step_(step), pool_(PoolGeometry::of(step.attributes)), batches_(step.inputs[0].window.shape[0]) {
+    rows_ = batches_ * pool_.output[0] * pool_.output[1] * pool_.output[2];
+    batch_size_ = element_count(pool_.input);
+    const int64_t lines = pool_.kernel[0] * pool_.kernel[1] * pool_.kernel[2];
+    choose_threads(
+        threads, static_cast<double>(rows_ * ceil_div(pool_.output[3], lanes) * lines * pool_.kernel[3]) * 6);
+    reserve_for_each_thread(lines * sizeof(Line));
+  }
+
+  /// Calls `body(row, batch, lines)` for the rows from `first` up to `end`.
+  template <class Body>
+  HWY_INLINE void for_rows(const Frame& frame, int thread, int64_t first, int64_t end,
+                           const Body& body) const {
+    Line* lines = thread_scratch<Line>(frame, thread);
+    std::array<int64_t, 3> at = {};
+    int64_t batch = first;
+    for (int axis = 2; axis >= 0; --axis)
+      at[axis] = std::exchange(batch, batch / pool_.output[axis]) % pool_.output[axis];
+    for (int64_t row = first; row < end; ++row) {
+      int64_t count = 0;
+      for_taps(0, at[0], {0, 0}, [&](Line outer) {
+        for_taps(1, at[1], outer,
+                 [&](Line middle) { for_taps(2, at[2], middle, [&](Line line) { lines[count++] = line; }); });
+      });
+      body(row, batch, std::span<const Line>(lines, count));
+      int axis = 2;
+      for (; axis >= 0 && ++at[axis] == pool_.output[axis]; --axis) at[axis] = 0;
+      if (axis < 0) ++batch;
+    }
+  }
+
+  /// Calls `body(line, first, coordinates, is_inside, indices)` for each tap of the windows from `column` on.
+  /// `first` is the first lane's coordinate.
+  template <class Body>
+  HWY_INLINE void for_each_tap(std::span<const Line> lines, int64_t column, const Body& body) const {
+    const auto narrow = [](int64_t value) { return static_cast<Index>(value); };
+    const Index start = narrow(column * pool_.strides[3] - pool_.before[3]);
+    const Index weight = narrow(pool_.index_weights[3]), dilation = narrow(pool_.dilations[3]),
+                taps = narrow(pool_.kernel[3]);
+    const WordVector starts = hn::Iota(Words(), 0) * splat_word(narrow(pool_.strides[3])) + splat_word(start);
+    const WordVector start_indices = pool_.local ? splat_word(0) : starts * splat_word(weight);
+    const Index index_step = pool_.local ? weight : weight * dilation;
+    const WordVector length = splat_word(narrow(pool_.input[3]));
+    for (const Line& line : lines) {
+      for (Index tap = 0; tap < taps; ++tap) {
+        const WordVector coordinates = starts + splat_word(tap * dilation);
+        const auto is_inside = hn::AndNot(hn::Lt(coordinates, splat_word(0)), hn::Lt(coordinates, length));
+        body(line, start + tap * dilation, coordinates, is_inside,
+             start_indices + splat_word(line.index + tap * index_step));
+      }
+    }
+  }
+
+  const CallStep& step_;
+  PoolGeometry pool_;
+  int64_t batches_, rows_ = 0, batch_size_ = 0;
+
+ private:
+  template <class Body>
+  HWY_INLINE void for_taps(int axis, int64_t output, Line outer, const Body& body) const {
+    for (int64_t tap = 0; tap < pool_.kernel[axis]; ++tap) {
+      const int64_t coordinate =
+          output * pool_.strides[axis] - pool_.before[axis] + tap * pool_.dilations[axis];
+      if (coordinate < 0 || coordinate >= pool_.input[axis]) continue;
+      body(Line{
+          static_cast<Index>((outer.position + coordinate) * pool_.input[axis + 1]),
+          static_cast<Index>(outer.index + (pool_.local ? tap : coordinate) * pool_.index_weights[axis])});
+    }
+  }
+};
+
+class MaxPoolTask final : public PoolTask {
+ public:
+  MaxPoolTask(const CallStep& step, int threads) : PoolTask(step, threads) {}
+
+  void run(const Frame& frame) const override {
+    const int64_t tasks = std::min<int64_t>(rows_, int64_t{threads()} * 16);
+    parallel_for(threads(), tasks, [&](int64_t task, int thread) {
+      pool_rows(frame, thread, rows_ * task / tasks, rows_ * (task + 1) / tasks);
+    });
+  }
+
+ private:
+  /// Every `stride`-th element from `first`. Lanes that are outside their row hold a neighbour, or 0.
+  HWY_INLINE static Vector load_strided(std::span<const float> x, int64_t first, int64_t stride) {
+    if (HWY_LIKELY(first >= 0 && first + lanes * stride <= std::ssize(x))) {
+      if (stride == 1 || lanes == 1) return load(&x[first]);
+#if HWY_TARGET != HWY_SCALAR
+      if (stride == 2) return hn::ConcatEven(Floats(), load(&x[first + lanes]), load(&x[first]));
+#endif
+    }
+    float elements[lanes];
+    for (int64_t i = 0, at = first; i < lanes; ++i, at += stride)
+      elements[i] = at >= 0 && at < std::ssize(x) ? x[at] : 0;
+    return load(elements);
+  }
+
+  HWY_FLATTEN void pool_rows(const Frame& frame, int thread, int64_t first, int64_t end) const {
+    const std::span x(frame.at<const float>(step_.inputs[0]), batches_ * batch_size_);
+    float* values = frame.at<float>(step_.outputs[0]);
+    const BufferView& indices = step_.outputs[1];
+    const int64_t width = pool_.output[3], stride = pool_.strides[3];
+    for_rows(frame, thread, first, end, [&](int64_t row, int64_t batch, std::span<const Line> lines) {
+      for (int64_t column = 0; column < width; column += lanes) {
+        Vector best = splat(-infinity);
+        WordVector winner = splat_word(-1);
+        for_each_tap(
+            lines, column, [&](Line line, Index start, WordVector, auto is_inside, WordVector index) {
+              const Vector value = load_strided(x, batch * batch_size_ + line.position + start, stride);
+              const Mask stays = hn::AndNot(hn::RebindMask(Floats(), hn::Lt(winner, splat_word(0))),
+                                            hn::Or(hn::Le(value, best), hn::IsNaN(best)));
+              const Mask wins = hn::AndNot(stays, hn::RebindMask(Floats(), is_inside));
+              best = hn::IfThenElse(wins, value, best);
+              winner = hn::IfThenElse(hn::RebindMask(Words(), wins), index, winner);
+            });
+        const int64_t at = row * width + column;
+        const Partial partial(width - column);
+        if (values != nullptr) partial.store(best, values + at);
+        if (indices.buffer < 0) continue;
+        if (indices.dtype == i32)
+          partial.store(from_bits(winner), frame.at<float>(indices) + at);
+        else
+          store_wide(winner, frame.at<int64_t>(indices) + at, width - column);
+      }
+    });
+  }
+
+  HWY_INLINE static void store_wide(WordVector indices, int64_t* to, int64_t count) {
+    Index narrow[lanes];
+    hn::StoreU(indices, Words(), narrow);
+    if (count >= lanes)
+      std::copy_n(narrow, lanes, to);
+    else
+      std::copy_n(narrow, count, to);
+  }
+};
+
+class MaxPoolGradientTask final : public PoolTask {
+ public:
+  MaxPoolGradientTask(const CallStep& step, int threads) : PoolTask(step, threads), slabs_(batches_) {
+    // Leading axes that the window does not slide along cut the result into slabs that threads can own.
+    for (int axis = 0; axis < 3 && pool_.kernel[axis] == 1 && pool_.output[axis] == pool_.input[axis]; ++axis)
+      slabs_ *= pool_.input[axis];
+  }
+
+  void run(const Frame& frame) const override {
+    const int64_t tasks = std::min<int64_t>(slabs_, int64_t{threads()} * 16);
+    parallel_for(threads(), tasks, [&](int64_t task, int thread) {
+      for (int64_t slab = slabs_ * task / tasks; slab < slabs_ * (task + 1) / tasks; ++slab)
+        scatter_slab(frame, thread, slab);
+    });
+  }
+
+ private:
+  /// An index beyond 32 bits becomes -1, which no tap has.
+  HWY_INLINE WordVector load_indices(const Frame& frame, int64_t at, int64_t count) const {
+    if (step_.inputs[1].dtype == i32)
+      return bits_of(Partial(count).load(frame.at<const float>(step_.inputs[1]) + at));
+    const int64_t* wide = frame.at<const int64_t>(step_.inputs[1]) + at;
+    Index narrow[lanes] = {};
+    const auto copy = [&](int64_t n) {
+      for (int64_t i = 0; i < n; ++i)
+        narrow[i] = wide[i] == static_cast<Index>(wide[i]) ? static_cast<Index>(wide[i]) : -1;
+    };
+    count >= lanes ? copy(lanes) : copy(count);
+    return hn::LoadU(Words(), narrow);
+  }
+
+  HWY_FLATTEN void scatter_slab(const Frame& frame, int thread, int64_t slab) const {
+    const float* gradient = frame.at<const float>(step_.inputs[0]);
+    float* result = frame.at<float>(step_.outputs[0]);
+    const int64_t slab_size = batches_ * batch_size_ / slabs_, slab_rows = rows_ / slabs_,
+                  width = pool_.output[3];
+    std::fill_n(result + slab * slab_size, slab_size, 0.0F);
+    const bool has_still_lanes = pool_.kernel[3] == 1 && pool_.strides[3] == 1 && pool_.before[3] == 0;
+    for_rows(frame, thread, slab * slab_rows, (slab + 1) * slab_rows,
+             [&](int64_t row, int64_t batch, std::span<const Line> lines) {
+               float* sums = result + batch * batch_size_;
+               for (int64_t column = 0; column < width; column += lanes) {
+                 const int64_t at = row * width + column, count = std::min<int64_t>(width - column, lanes);
+                 const Partial partial(count);
+                 const WordVector wanted = load_indices(frame, at, count);
+                 WordVector found = splat_word(-1);
+                 for_each_tap(
+                     lines, column,
+                     [&](Line line, Index start, WordVector coordinates, auto is_inside, WordVector index) {
+                       const auto hits = hn::And(is_inside, hn::Eq(index, wanted));
+                       found = hn::IfThenElse(hits, coordinates + splat_word(line.position), found);
+                       if (!has_still_lanes) return;
+                       float* to = sums + line.position + start;
+                       partial.store(partial.load(to) + hn::IfThenElseZero(hn::RebindMask(Floats(), hits),
+                                                                           partial.load(gradient + at)),
+                                     to);
+                     });
+                 const auto missed =
+                     hn::And(hn::Lt(found, splat_word(0)), hn::RebindMask(Words(), partial.mask()));
+                 if (HWY_UNLIKELY(!hn::AllFalse(Words(), missed)))
+                   return report(frame, at + hn::FindFirstTrue(Words(), missed));
+                 if (has_still_lanes) continue;
+                 Index positions[lanes];
+                 hn::StoreU(found, Words(), positions);
+                 for (int64_t i = 0; i < count; ++i) sums[positions[i]] += gradient[at + i];
+               }
+             });
+  }
+
+  HWY_NOINLINE void report(const Frame& frame, int64_t at) const {
+    const BufferView& indices = step_.inputs[1];
+    frame.fault->report(step_.check,
+                        scalar_as<int64_t>(load_scalar(indices.dtype, frame.addresses[indices.buffer], at)));
+  }
+
+  int64_t slabs_;
+};
+
+std::unique_ptr<Task> make_vector_pool(const CallStep& step, int threads) {
+  if (step.op->name == "max_pool") return std::make_unique<MaxPoolTask>(step, threads);
+  return std::make_unique<MaxPoolGradientTask>(step, threads);
+}
+
+}  // namespace plait::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace plait::detail::cpu {
+
+std::unique_ptr<Task> make_max_pool_task(const CallStep& step, int threads) {
+  return PLAIT_SIMD_CHOICE(make_vector_pool)(step, threads);
+}
+
+}  // namespace plait::detail::cpu
+#endif
