@@ -186,7 +186,7 @@ nb::object numpy_bfloat16() {
 }
 
 std::optional<Array> try_wrap(nb::handle object) {
-  if (nb::isinstance<Array>(object)) return *nb::inst_ptr<Array>(object);
+  if (nb::isinstance<Array>(object)) return try_load<Array>(object);
   if (PyObject_CheckBuffer(object.ptr()) != 0) {
     if (std::optional<Array> array = from_buffer(object)) return array;
     if (is_numpy(object)) {
