@@ -16,3 +16,10 @@ add_executable(fashion_mnist fashion_mnist/main.cpp fashion_mnist/options.cpp fa
 target_link_libraries(fashion_mnist PRIVATE fashion_mnist_files CLI11::CLI11)
 # CLI11 is large, and runs once.
 set_source_files_properties(fashion_mnist/options.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+set(debian_dataset /usr/share/datasets/fashion-mnist)
+if(EXISTS ${debian_dataset})
+  add_test(NAME example.fashion_mnist COMMAND fashion_mnist --data ${debian_dataset} --model mlp)
+  set_tests_properties(example.fashion_mnist PROPERTIES PASS_REGULAR_EXPRESSION
+                       "test accuracy 0\\.(8[7-9]|9).*search precision 0\\.[89].*wrote")
+endif()
