@@ -37,7 +37,15 @@ std::vector<Tensor> Call::operands() const {
 }
 
 Tensors add_node(const GraphRef& graph, Node node) {
-  node.results = node.op->infer(Call(graph, node));
+  const Call call(graph, node);
+  // While an attribute is deferred, a builder may state the result's shape in place of the operation's rule.
+  const auto is_deferred = [](const Attributes::Entry& entry) {
+    return std::holds_alternative<Deferred>(entry.second);
+  };
+  const bool is_stated = call->has("expected") && std::ranges::any_of(node.attributes, is_deferred);
+  node.results = is_stated
+                     ? TensorType{call->has("dtype") ? call->dtype() : call.dtype(0), call->dims("expected")}
+                     : node.op->infer(call);
   for (TensorType& result : node.results) {
     check_rank(result.shape.size());
     if (result.is_static()) element_count(result.sizes());

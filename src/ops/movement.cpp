@@ -30,6 +30,11 @@ Dims reshaped(const Call& call) {
   Dims target = shape_attribute(call);
   if (call->is_deferred("shape")) return target;
   if (std::ranges::count(target, Dim()) > 1) fail("shape {} has more than one -1", target);
+  // ONNX writes 0 for a length that stays as it is.
+  for (std::size_t axis = 0; axis < std::min(target.size(), call.type(0).shape.size()); ++axis) {
+    if (target[axis] == Dim(0) && call->flag("copy_zeros")) target[axis] = call.type(0).shape[axis];
+  }
+  if (std::ranges::count(target, Dim()) > 1) return target;
   // Names that stand on both sides cancel, and what is left may be plain numbers.
   Dims before = call.type(0).shape;
   Dims after;
