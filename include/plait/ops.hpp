@@ -1,5 +1,6 @@
 #pragma once
 
+#include "plait/ops/accumulate.hpp"
 #include "plait/ops/activation.hpp"
 #include "plait/ops/arrange.hpp"
 #include "plait/ops/convolution.hpp"
@@ -9,3 +10,4 @@
 #include "plait/ops/recurrent.hpp"
 #include "plait/ops/search.hpp"
 #include "plait/ops/training.hpp"
+#include "plait/ops/transcendental.hpp"

@@ -8,6 +8,16 @@ using Binary = Tensor (*)(const Operand&, const Operand&);
 void bind_unary(nb::module_& scope) {
   define(scope, "sin", &sin, "The sine.", "x"_a);
   define(scope, "cos", &cos, "The cosine.", "x"_a);
+  define(scope, "tan", &tan, "The tangent.", "x"_a);
+  define(scope, "asin", &asin, "The inverse sine.", "x"_a);
+  define(scope, "acos", &acos, "The inverse cosine.", "x"_a);
+  define(scope, "atan", &atan, "The inverse tangent.", "x"_a);
+  define(scope, "sinh", &sinh, "The hyperbolic sine.", "x"_a);
+  define(scope, "cosh", &cosh, "The hyperbolic cosine.", "x"_a);
+  define(scope, "asinh", &asinh, "The inverse hyperbolic sine.", "x"_a);
+  define(scope, "acosh", &acosh, "The inverse hyperbolic cosine.", "x"_a);
+  define(scope, "atanh", &atanh, "The inverse hyperbolic tangent.", "x"_a);
+  define(scope, "softplus", &softplus, "`log(1 + exp(x))`, without overflow.", "x"_a);
   define(scope, "erf", &erf, "The error function.", "x"_a);
   define(scope, "is_nan", &is_nan, "Whether each element is NaN.", "x"_a);
   define(scope, "is_inf", &is_inf, "Whether each element is infinite.", "x"_a);

@@ -59,6 +59,20 @@ void bind_arrangement(nb::module_& scope) {
          "dtype"_a = f32);
 }
 
+void bind_accumulation(nb::module_& scope) {
+  const std::tuple cumulative(Keyword{"exclusive", &CumulativeOptions::exclusive},
+                              Keyword{"reverse", &CumulativeOptions::reverse});
+  define(scope, "cumulative_sum", &cumulative_sum, "The running sum along `axis`.", cumulative, "x"_a,
+         "axis"_a);
+  define(scope, "cumulative_product", &cumulative_product, "The running product along `axis`.", cumulative,
+         "x"_a, "axis"_a);
+  define_enum<ScatterMode>(scope, "ScatterMode", "How an update meets the element that it lands on.",
+                           {"set", "add", "multiply", "min", "max"});
+  define(scope, "scatter", &scatter, "`x` with `updates` in the slices that `indices` name.",
+         std::tuple(Keyword{"axis", &ScatterOptions::axis}, Keyword{"mode", &ScatterOptions::mode}), "x"_a,
+         "indices"_a, "updates"_a);
+}
+
 void bind_normalization(nb::module_& scope) {
   using Layer = LayerNormOptions;
   using Batch = BatchNormOptions;
@@ -194,6 +208,7 @@ void bind_operations(nb::module_& scope) {
   define_enum<GateActivation>(scope, "GateActivation", "`hard_sigmoid` is `clamp(0.2x + 0.5, 0, 1)`.",
                               {"none", "relu", "tanh", "sigmoid", "hard_sigmoid"});
   bind_arrangement(scope);
+  bind_accumulation(scope);
   bind_normalization(scope);
   bind_training(scope);
   bind_search(scope);

@@ -23,9 +23,9 @@ const OpDef& find_op(std::string_view name) {
   static const auto& by_name = *[] {
     auto* table = new std::unordered_map<std::string_view, OpDef>;
     for (const auto family :
-         {activation_ops, arrange_ops, convolution_ops, elementwise_ops, graph_ops, gru_loop_ops,
-          indexing_ops, linear_algebra_ops, movement_ops, normalization_ops, pooling_ops, recurrent_ops,
-          reduction_ops, search_ops, training_ops, window_ops}) {
+         {accumulate_ops, activation_ops, arrange_ops, convolution_ops, elementwise_ops, graph_ops,
+          gru_loop_ops, indexing_ops, linear_algebra_ops, movement_ops, normalization_ops, pooling_ops,
+          recurrent_ops, reduction_ops, search_ops, training_ops, transcendental_ops, window_ops}) {
       for (const OpDef& op : family()) table->emplace(op.name, op);
     }
     return table;

@@ -8,6 +8,7 @@ namespace plait::detail {
 
 /// The definitions of one family of operations.
 using OpTable = std::vector<OpDef>;
+OpTable accumulate_ops();
 OpTable activation_ops();
 OpTable arrange_ops();
 OpTable convolution_ops();
@@ -23,6 +24,7 @@ OpTable recurrent_ops();
 OpTable reduction_ops();
 OpTable search_ops();
 OpTable training_ops();
+OpTable transcendental_ops();
 OpTable window_ops();
 
 const OpDef& find_op(std::string_view name);

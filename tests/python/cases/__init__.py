@@ -1,6 +1,10 @@
 """The table of operation cases, which test_operations.py runs on every back end."""
 
-from . import algebra, elementwise, movement, search, windows
+from . import accumulate, algebra, elementwise, movement, search, windows
 
-CASES = [case for family in (elementwise, movement, algebra, search, windows) for case in family.cases()]
+CASES = [
+    case
+    for family in (elementwise, movement, accumulate, algebra, search, windows)
+    for case in family.cases()
+]
 assert len({case.name for case in CASES}) == len(CASES)

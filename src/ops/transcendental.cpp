@@ -1,0 +1,108 @@
+// Functions that are formulas of the primitive ones, written to stay accurate near zero and far from it.
+#include <numbers>
+
+#include "ops/build.hpp"
+
+namespace plait {
+
+using namespace detail;
+
+namespace {
+
+using Formula = Tensor (*)(const Tensor&);
+
+/// Beyond this, `1 + x * x` is `x * x` in every type.
+constexpr double large = 1e9;
+
+/// `log(1 + x)`. The quotient undoes the rounding of the sum.
+Tensor log_one_plus(const Tensor& x) {
+  const Tensor sum = 1 + x;
+  return where(sum == 1, x, log(sum) * where(x > large, 1, x / (sum - 1)));
+}
+
+/// An odd function from its values for `abs(x)`. It keeps -0.
+Tensor odd(const Tensor& x, const Tensor& of_magnitude) {
+  return where(x == 0, x, where(x < 0, -of_magnitude, of_magnitude));
+}
+
+/// Halving the angle twice leaves a tangent below 0.2, where the series gains 1.4 digits a term.
+Tensor arc_tangent(const Tensor& x) {
+  const Tensor magnitude = abs(x);
+  Tensor tangent = minimum(magnitude, 1 / magnitude);
+  for (int halving = 0; halving < 2; ++halving) tangent = tangent / (1 + sqrt(1 + square(tangent)));
+  const int terms = x.dtype() == f64 ? 11 : 5;
+  const Tensor squared = square(tangent);
+  Tensor series = full_like(x, 4.0 / (2 * terms - 1));
+  for (int term = terms - 2; term >= 0; --term) series = 4.0 / (2 * term + 1) - squared * series;
+  const Tensor angle = tangent * series;
+  return odd(x, where(magnitude > 1, std::numbers::pi / 2 - angle, angle));
+}
+
+Tensor hyperbolic_cosine(const Tensor& x) {
+  const Tensor root = exp(abs(x) * 0.5);  // `exp(x)` itself overflows before the result does.
+  return root * 0.5 * root + 0.5 / square(root);
+}
+
+Tensor area_sine(const Tensor& x) {
+  const Tensor magnitude = abs(x);
+  const Tensor moderate = log_one_plus(magnitude + square(x) / (1 + sqrt(1 + square(x))));
+  return odd(x, where(magnitude > large, log(magnitude) + std::numbers::ln2, moderate));
+}
+
+Tensor area_cosine(const Tensor& x) {
+  return where(x > large, log(x) + std::numbers::ln2, log_one_plus(x - 1 + sqrt(x - 1) * sqrt(x + 1)));
+}
+
+Tensor one_minus_square(const Tensor& x) { return (1 - x) * (1 + x); }
+
+OpDef function(std::string_view name, Formula value, Formula slope) {
+  return {.name = name,
+          .keeps_layout = true,
+          .infer = same_as_floating_input,
+          .decompose = [=](const Call& call) { return value(widened(call[0])).to(call[0]); },
+          .gradient =
+              [=](const Backward& node) {
+                return (widened(node.gradient()) * slope(widened(node[0]))).to(node[0]);
+              }};
+}
+
+}  // namespace
+
+OpTable detail::transcendental_ops() {
+  using Of = const Tensor&;
+  return {
+      function(
+          "tan", [](Of x) { return sin(x) / cos(x); }, [](Of x) { return 1 / square(cos(x)); }),
+      function(
+          "asin", [](Of x) { return atan(x / sqrt(one_minus_square(x))); },
+          [](Of x) { return rsqrt(one_minus_square(x)); }),
+      function(
+          "acos", [](Of x) { return 2 * atan(sqrt((1 - x) / (1 + x))); },
+          [](Of x) { return -rsqrt(one_minus_square(x)); }),
+      function("atan", arc_tangent, [](Of x) { return 1 / (1 + square(x)); }),
+      function(
+          "sinh", [](Of x) { return tanh(x) * cosh(x); }, [](Of x) { return cosh(x); }),
+      function("cosh", hyperbolic_cosine, [](Of x) { return sinh(x); }),
+      function("asinh", area_sine, [](Of x) { return rsqrt(1 + square(x)); }),
+      function("acosh", area_cosine, [](Of x) { return rsqrt(x - 1) * rsqrt(x + 1); }),
+      function(
+          "atanh", [](Of x) { return (log_one_plus(x) - log_one_plus(-x)) * 0.5; },
+          [](Of x) { return 1 / one_minus_square(x); }),
+      function(
+          "softplus", [](Of x) { return maximum(x, 0) + log_one_plus(exp(-abs(x))); },
+          [](Of x) { return sigmoid(x); }),
+  };
+}
+
+Tensor tan(const Tensor& x, Site site) { return apply("tan", {x}, {}, site); }
+Tensor asin(const Tensor& x, Site site) { return apply("asin", {x}, {}, site); }
+Tensor acos(const Tensor& x, Site site) { return apply("acos", {x}, {}, site); }
+Tensor atan(const Tensor& x, Site site) { return apply("atan", {x}, {}, site); }
+Tensor sinh(const Tensor& x, Site site) { return apply("sinh", {x}, {}, site); }
+Tensor cosh(const Tensor& x, Site site) { return apply("cosh", {x}, {}, site); }
+Tensor asinh(const Tensor& x, Site site) { return apply("asinh", {x}, {}, site); }
+Tensor acosh(const Tensor& x, Site site) { return apply("acosh", {x}, {}, site); }
+Tensor atanh(const Tensor& x, Site site) { return apply("atanh", {x}, {}, site); }
+Tensor softplus(const Tensor& x, Site site) { return apply("softplus", {x}, {}, site); }
+
+}  // namespace plait
