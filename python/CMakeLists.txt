@@ -14,6 +14,7 @@ find_package(nanobind 3.1 CONFIG REQUIRED)
 set(package ${CMAKE_CURRENT_BINARY_DIR}/plait)
 file(COPY plait/py.typed DESTINATION ${package})
 configure_file(plait/__init__.py ${package} COPYONLY)
+configure_file(plait/_onnx_backend.py ${package} COPYONLY)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(plait_python_core NB_STATIC NB_SUPPRESS_WARNINGS NOSTRIP ${sources})
@@ -25,7 +26,7 @@ target_link_libraries(plait_python_core PRIVATE plait::plait)
 target_link_options(plait_python_core PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections)
 include(undefined.cmake)
 
-set(stubs ${package}/__init__.pyi ${package}/nn.pyi ${package}/optim.pyi)
+set(stubs ${package}/__init__.pyi ${package}/nn.pyi ${package}/onnx.pyi ${package}/optim.pyi)
 nanobind_add_stub(plait_python MODULE plait RECURSIVE OUTPUT ${stubs} PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR}
                   PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/stubs.pattern DEPENDS plait_python_core)
 

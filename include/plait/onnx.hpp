@@ -14,8 +14,8 @@ struct LoadOptions {
   /// Makes parameters of the floating-point weights. Running statistics become state; masks and scalars stay
   /// constant.
   bool trainable = false;
-  /// Computes in this floating-point type whatever the model computes in `f32`. Inputs and outputs keep their
-  /// declared types.
+  /// The type that the model's `f32` matrix products and convolutions take their operands in. Everything
+  /// else, inputs and outputs included, keeps its type.
   std::optional<DType> precision = {};
 };
 

@@ -6,6 +6,7 @@
 #include "plait/executable.hpp"
 #include "plait/graph.hpp"
 #include "plait/nn.hpp"
+#include "plait/onnx.hpp"
 #include "plait/ops.hpp"
 #include "plait/optim.hpp"
 #include "plait/queue.hpp"

@@ -146,5 +146,6 @@ void bind_executables(nb::module_& scope);
 void bind_queues(nb::module_& scope, nb::class_<Executable>& executable);
 void bind_layers(nb::module_& scope);
 void bind_optimizers(nb::module_& scope);
+void bind_onnx(nb::module_& scope);
 
 }  // namespace plait::python

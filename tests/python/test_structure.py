@@ -67,7 +67,7 @@ def public_headers():
     """The text of each header without its comments, and the module that mirrors it."""
     for path in sorted((ROOT / "include").rglob("*.hpp")):
         text = re.sub(r"//.*", "", path.read_text())
-        namespace = re.search(r"namespace plait::(nn|optim|onnx)  ", text)
+        namespace = re.search(r"namespace plait::(nn|optim|onnx) ", text)
         yield text, getattr(plait, namespace[1]) if namespace else plait
 
 

@@ -1,0 +1,37 @@
+#include "plait/onnx.hpp"
+
+#include <nanobind/stl/filesystem.h>
+
+#include "define.hpp"
+
+namespace plait::python {
+namespace {
+
+onnx::Model load_onnx(nb::handle source, bool trainable, std::optional<DType> precision) {
+  const onnx::LoadOptions options{trainable, precision};
+  if (nb::isinstance<nb::bytes>(source)) {
+    const auto serialized = nb::borrow<nb::bytes>(source);
+    const std::span bytes(static_cast<const std::byte*>(serialized.data()), serialized.size());
+    const nb::gil_scoped_release released;
+    return onnx::load(bytes, options);
+  }
+  const auto path = try_load<std::filesystem::path>(source);
+  if (!path) throw Error("onnx.load: expected a path or bytes, got " + class_name(source));
+  const nb::gil_scoped_release released;
+  return onnx::load(*path, options);
+}
+
+}  // namespace
+
+void bind_onnx(nb::module_& scope) {
+  nb::class_<onnx::Model>(scope, "Model", "An imported model: compile its outputs, or build further on them.")
+      .def_prop_ro("graph", [](const onnx::Model& model) { return model.graph; })
+      .def_prop_ro("inputs", [](const onnx::Model& model) { return model.inputs; })
+      .def_prop_ro("outputs", [](const onnx::Model& model) { return model.outputs; });
+  scope.def(
+      "load", load_onnx, "source"_a, nb::kw_only(), "trainable"_a = false, "precision"_a = nb::none(),
+      "Imports an ONNX file, or a serialised model given as `bytes`. `trainable` makes parameters of its "
+      "weights; `precision` is the type that its `f32` matrix products and convolutions use.");
+}
+
+}  // namespace plait::python

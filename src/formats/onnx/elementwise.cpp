@@ -1,0 +1,196 @@
+// Arithmetic, logic, conversions and activations.
+#include "formats/onnx/operators.hpp"
+
+namespace plait::detail::onnx {
+namespace {
+
+using Binary = Tensor (*)(const Operand&, const Operand&);
+
+Operator unary(std::string_view name, Tensor (*function)(const Tensor&, Site)) {
+  return {name, [=](const Op& op) { return function(op[0], {}); }};
+}
+
+Operator binary(std::string_view name, Binary function) {
+  return {name, [=](const Op& op) { return function(op[0], op[1]); }};
+}
+
+Operator comparison(std::string_view name, Binary function) {
+  return {name, binary(name, function).translate, 0};
+}
+
+Tensor fold(const Op& op, Binary function) {
+  Tensor result = op[0];
+  for (const Tensor& operand : op.operands(1)) result = function(result, operand);
+  return result;
+}
+
+Tensor quotient(const Operand& a, const Operand& b) {
+  return is_floating(tensor_in(a)->dtype()) ? a / b : truncate_divide(a, b);
+}
+
+/// The exponent may have another type than the base.
+Tensor translate_pow(const Op& op) {
+  const Tensor base = op[0];
+  const Tensor exponent = op[1];
+  if (is_floating(base.dtype()) || !is_floating(exponent.dtype())) return power(base, exponent.to(base));
+  return power(base.to(f64), exponent.to(f64)).to(base);
+}
+
+Tensor translate_clip(const Op& op) {
+  Tensor x = op[0];
+  if (op.has("min")) x = x.clamp_min(op.real("min"));
+  if (op.has("max")) x = x.clamp_max(op.real("max"));
+  if (op.has(1)) x = x.clamp_min(op[1].reshape(Dims()));
+  return op.has(2) ? x.clamp_max(op[2].reshape(Dims())) : x;
+}
+
+Tensor translate_is_inf(const Op& op) {
+  const Tensor x = op[0];
+  const bool negative = op.flag("detect_negative", true);
+  return is_inf(x) & (((x > 0) & op.flag("detect_positive", true)) | ((x < 0) & negative));
+}
+
+Tensor converted(const Op& op, DType dtype) {
+  op.ignore({"saturate", "round_mode"});  // They are about 8-bit floats.
+  return op[0].to(dtype);
+}
+
+/// The exponential is kept from overflowing where it is not chosen, which would make its gradient NaN.
+Tensor elu(const Tensor& x, double alpha) { return where(x < 0, (exp(x.clamp_max(0)) - 1) * alpha, x); }
+
+Tensor hard_sigmoid(const Tensor& x, double alpha, double beta) { return (x * alpha + beta).clamp(0, 1); }
+
+Tensor translate_shrink(const Op& op) {
+  const Tensor x = is_floating(op[0].dtype()) ? op[0] : op[0].to(f64);
+  const double bias = op.real("bias", 0);
+  const double threshold = op.real("lambd", 0.5);
+  return where(x < -threshold, x + bias, where(x > threshold, x - bias, 0)).to(op[0]);
+}
+
+Tensor translate_swish(const Op& op) {
+  const double alpha = op.real("alpha", 1);
+  return alpha == 1 ? swish(op[0]) : op[0] * sigmoid(op[0] * alpha);
+}
+
+/// Before opset 13 these work on all the axes from `axis` on, taken as one.
+Operator over_rows(std::string_view name, Tensor (*function)(const Op&, const Tensor&, int axis)) {
+  return {name, [=](const Op& op) {
+            const Tensor x = op[0];
+            const int axis = op.axis(op.opset() < 13 ? 1 : -1);
+            if (op.opset() >= 13 || axis == x.rank() - 1) return function(op, x, axis);
+            return op.reshape(function(op, x.flatten(axis), axis), shape_of(x));
+          }};
+}
+
+Tensors translate_dropout(const Op& op) {
+  op.ignore({"ratio", "seed"});
+  const Tensor ratio = op.optional(1);
+  const Tensor x = op[0];
+  const bool is_training = op.has(2) && op.require_known(op[2], "the training mode").item<bool>();
+  const double rate = !is_training ? 0
+                      : op.has(1)  ? op.require_known(ratio, "the ratio").item<double>()
+                                   : 0.5;
+  if (rate == 0)
+    return {x, op.wants(1) ? full_like(x.to(op.opset() < 10 ? x.dtype() : boolean), 1) : Tensor()};
+  if (!op.is_trainable()) fail("dropout in training mode needs a trainable import");
+  // Exporters name the mask whether or not anything reads it. What was kept is what is not zero.
+  const Tensor kept = dropout(full_like(x, 1), rate);
+  return {x * kept, kept != 0};
+}
+
+}  // namespace
+
+Operators elementwise_operators() {
+  using Node = const Op&;
+  return {
+      unary("Abs", abs),
+      unary("Acos", acos),
+      unary("Acosh", acosh),
+      unary("Asin", asin),
+      unary("Asinh", asinh),
+      unary("Atan", atan),
+      unary("Atanh", atanh),
+      unary("BitwiseNot", bitwise_not),
+      unary("Ceil", ceil),
+      unary("Cos", cos),
+      unary("Cosh", cosh),
+      unary("Erf", erf),
+      unary("Exp", exp),
+      unary("Floor", floor),
+      unary("IsNaN", is_nan),
+      unary("Log", log),
+      unary("Neg", negate),
+      unary("Not", logical_not),
+      unary("Reciprocal", reciprocal),
+      unary("Relu", relu),
+      unary("Round", rint),
+      unary("Sigmoid", sigmoid),
+      unary("Sign", sign),
+      unary("Sin", sin),
+      unary("Sinh", sinh),
+      unary("Softplus", softplus),
+      unary("Sqrt", sqrt),
+      unary("Tan", tan),
+      unary("Tanh", tanh),
+      binary("Add", add),
+      binary("And", logical_and),
+      binary("BitwiseAnd", bitwise_and),
+      binary("BitwiseOr", bitwise_or),
+      binary("BitwiseXor", bitwise_xor),
+      binary("Div", quotient),
+      binary("Mul", multiply),
+      binary("Or", logical_or),
+      binary("Sub", subtract),
+      binary("Xor", logical_xor),
+      comparison("Equal", equal),
+      comparison("Greater", greater),
+      comparison("GreaterOrEqual", greater_equal),
+      comparison("Less", less),
+      comparison("LessOrEqual", less_equal),
+      {"Max", [](Node op) { return fold(op, maximum); }},
+      {"Mean", [](Node op) { return fold(op, add) / op.size(); }},
+      {"Min", [](Node op) { return fold(op, minimum); }},
+      {"Sum", [](Node op) { return fold(op, add); }},
+      {"BitShift",
+       [](Node op) {
+         return (op.choice("direction", {"LEFT", "RIGHT"}) == 0 ? left_shift : right_shift)(op[0], op[1]);
+       }},
+      {"Mod", [](Node op) { return (op.flag("fmod") ? truncate_modulo : floor_modulo)(op[0], op[1]); }},
+      {"Pow", translate_pow, 1},
+      {"Clip", translate_clip, 1},
+      {"IsInf", translate_is_inf},
+      {"Where", [](Node op) { return where(op[0], op[1], op[2]); }},
+      {"Cast", [](Node op) { return converted(op, element_type(op.integer("to"))); }},
+      {"CastLike", [](Node op) { return converted(op, op[1].dtype()); }, 1},
+      {"Celu",
+       [](Node op) {
+         const double alpha = op.real("alpha", 1);
+         return where(op[0] < 0, (exp(op[0].clamp_max(0) / alpha) - 1) * alpha, op[0]);
+       }},
+      {"Elu", [](Node op) { return elu(op[0], op.real("alpha", 1)); }},
+      {"Gelu", [](Node op) { return gelu(op[0], op.choice("approximate", {"none", "tanh"}) == 1); }},
+      {"HardSigmoid",
+       [](Node op) { return hard_sigmoid(op[0], op.real("alpha", 0.2), op.real("beta", 0.5)); }},
+      {"HardSwish", [](Node op) { return op[0] * hard_sigmoid(op[0], 1.0 / 6, 0.5); }},
+      {"LeakyRelu", [](Node op) { return leaky_relu(op[0], op.real("alpha", 0.01)); }},
+      {"Mish", [](Node op) { return op[0] * tanh(softplus(op[0])); }},
+      {.name = "PRelu",
+       .translate = [](Node op) { return where(op[0] < 0, op[0] * op[1], op[0]); },
+       .is_layer = true},
+      {"Selu",
+       [](Node op) {
+         return elu(op[0], op.real("alpha", 1.6732631921768188)) * op.real("gamma", 1.0507010221481323);
+       }},
+      {"Shrink", translate_shrink},
+      {"Softsign", [](Node op) { return op[0] / (abs(op[0]) + 1); }},
+      {"Swish", translate_swish},
+      {"ThresholdedRelu", [](Node op) { return where(op[0] > op.real("alpha", 1), op[0], 0); }},
+      over_rows("Softmax", [](Node, const Tensor& x, int axis) { return softmax(x, axis); }),
+      over_rows("LogSoftmax", [](Node, const Tensor& x, int axis) { return log_softmax(x, axis); }),
+      over_rows("Hardmax", [](Node op, const Tensor& x,
+                              int axis) { return (op.positions(x, axis) == x.argmax(axis, true)).to(x); }),
+      {"Dropout", translate_dropout, 1},
+  };
+}
+
+}  // namespace plait::detail::onnx

@@ -1,0 +1,209 @@
+#include "formats/onnx/importer.hpp"
+
+namespace plait::detail::onnx {
+namespace {
+
+constexpr int64_t first_opset = 7;
+constexpr int64_t last_opset = 29;
+/// Functions and loops are built in place, so a small file could otherwise ask for any amount of work.
+constexpr int64_t max_nodes = 2'000'000;
+
+int64_t checked_opset(std::optional<int64_t> opset) {
+  if (!opset) fail("the model does not say which opset of the standard operators it uses");
+  if (*opset < first_opset || *opset > last_opset) {
+    fail("opset {} is not supported, only {} to {}; onnx.version_converter can change it", *opset,
+         first_opset, last_opset);
+  }
+  return *opset;
+}
+
+Tensor add_input(const Graph& graph, const ValueInfoProto& input) try {
+  if (input.type == 0) fail("only tensors are supported, not sequences, maps or optional values");
+  if (!input.shape) fail("its rank must be declared");
+  return graph.input(std::string(input.name), element_type(input.type), *input.shape);
+} catch (const Error& error) {
+  fail("input {}: {}", quote(input.name), error.what());
+}
+
+Tensor named_output(const Tensor& tensor, const ValueInfoProto& output) try {
+  if (!tensor.is_defined()) fail("it has no value");
+  if (output.type != 0 && element_type(output.type) != tensor.dtype())
+    fail("it is declared as {}, but computed as {}", element_type(output.type), tensor);
+  const std::string name(output.name);
+  // An input may be an output too, and an output may be listed twice.
+  const bool is_taken = Access::graph(tensor)->values_by_name.contains(name);
+  return is_taken ? tensor.graph().tensor(name) : tensor.named(name);
+} catch (const Error& error) {
+  fail("output {}: {}", quote(output.name), error.what());
+}
+
+std::string name_of(const NodeProto& node) {
+  return std::string(node.name.empty() && !node.outputs.empty() ? node.outputs[0] : node.name);
+}
+
+}  // namespace
+
+Tensor Scope::find(std::string_view name) const {
+  if (name.empty()) return {};
+  for (const Scope* scope = this; scope != nullptr; scope = scope->outer) {
+    if (const auto entry = scope->values.find(name); entry != scope->values.end()) return entry->second;
+  }
+  fail("no input, initializer or earlier node gives {}", quote(name));
+}
+
+AttributeMap Scope::attributes_of(const NodeProto& node) const {
+  AttributeMap attributes;
+  for (const AttributeProto& attribute : node.attributes) {
+    if (attribute.reference.empty()) {
+      attributes[attribute.name] = &attribute;
+    } else if (const auto given = arguments.find(attribute.reference); given != arguments.end()) {
+      attributes[attribute.name] = given->second;
+    }
+  }
+  return attributes;
+}
+
+Importer::Importer(const ModelProto& model, TensorReader reader, std::string label,
+                   const plait::onnx::LoadOptions& options)
+    : model_(model), reader_(std::move(reader)), label_(std::move(label)), options_(options) {
+  if (!is_floating(options.precision.value_or(f32)))
+    fail("the precision must be a floating-point type, got {}", *options.precision);
+  for (const FunctionProto& function : model.functions)
+    functions_[{function.domain, function.name, function.overload}] = &function;
+}
+
+const FunctionProto* Importer::find_function(const NodeProto& node) const {
+  const auto entry = functions_.find({node.domain, node.type, node.overload});
+  return entry != functions_.end() ? entry->second : nullptr;
+}
+
+void Importer::require_supported() const {
+  std::set<std::string> missing;
+  std::vector<const GraphProto*> pending = {&model_.graph};
+  std::set<const FunctionProto*> called;
+  while (!pending.empty()) {
+    const GraphProto& graph = *pending.back();
+    pending.pop_back();
+    for (const NodeProto& node : graph.nodes) {
+      for (const AttributeProto& attribute : node.attributes) {
+        for (const GraphProto& body : attribute.graphs) pending.push_back(&body);
+      }
+      if (const FunctionProto* function = find_function(node)) {
+        if (called.insert(function).second) pending.push_back(&function->body);
+      } else if (find_operator(node) == nullptr) {
+        missing.insert(detail::format("{}{}{}", node.domain, node.domain.empty() ? "" : ".", node.type));
+      }
+    }
+  }
+  if (!missing.empty()) fail("these operators are not supported: {}", join(missing, ", ", quote));
+}
+
+plait::onnx::Model Importer::run() {
+  require_supported();
+  Scope scope{.opset = checked_opset(model_.opset)};
+  read_initializers(model_.graph, scope);
+  plait::onnx::Model model{graph_};
+  for (const ValueInfoProto& input : model_.graph.inputs) {
+    if (scope.values.contains(input.name)) continue;
+    const SiteScope site(Site(label_.c_str(), 0));
+    model.inputs.push_back(scope.values[input.name] = add_input(graph_, input));
+  }
+  model.outputs = build(model_.graph, scope);
+  for (std::size_t i = 0; i < model.outputs.size(); ++i)
+    model.outputs[i] = named_output(model.outputs[i], model_.graph.outputs[i]);
+  return model;
+}
+
+void Importer::read_initializers(const GraphProto& body, Scope& scope) {
+  const SiteScope site(Site(label_.c_str(), 0));
+  for (const TensorProto& initializer : body.initializers) {
+    const Tensor tensor = shared_constant(graph_, reader_.read(initializer));
+    scope.values[initializer.name] = tensor;
+    if (options_.trainable && scope.depth == 0) weights_.add(tensor, initializer.name);
+  }
+}
+
+std::vector<Tensor> Importer::call(const GraphProto& body, const std::vector<Tensor>& arguments,
+                                   Scope scope) {
+  if (scope.depth > max_nesting) fail("functions and graphs are nested more than {} deep", max_nesting);
+  if (++built_count_ > max_nodes) fail("the model expands to more than {} nodes", max_nodes);
+  read_initializers(body, scope);
+  for (std::size_t i = 0; i < body.inputs.size(); ++i)
+    scope.values[body.inputs[i].name] = i < arguments.size() ? arguments[i] : Tensor();
+  return build(body, scope);
+}
+
+std::vector<Tensor> Importer::build(const GraphProto& body, Scope& scope) {
+  for (int position = 1; const NodeProto& node : body.nodes) {
+    const SiteScope site(Site(label_.c_str(), position++));
+    try {
+      ++built_count_;
+      const std::vector<Tensor> results = translate(node, scope);
+      for (std::size_t i = 0; i < node.outputs.size(); ++i) {
+        if (node.outputs[i].empty()) continue;
+        if (i >= results.size() || !results[i].is_defined()) fail("output {} is not supported", i);
+        if (!scope.values.emplace(node.outputs[i], results[i]).second)
+          fail("{} already has a value", quote(node.outputs[i]));
+      }
+    } catch (const Error& error) {
+      fail("{} node {}: {}", node.type, quote(name_of(node)), error.what());
+    }
+  }
+  std::vector<Tensor> outputs(body.outputs.size());
+  std::ranges::transform(body.outputs, outputs.begin(),
+                         [&](const ValueInfoProto& output) { return scope.find(output.name); });
+  return outputs;
+}
+
+std::vector<Tensor> Importer::translate(const NodeProto& node, const Scope& scope) {
+  std::vector<Tensor> inputs(node.inputs.size());
+  std::ranges::transform(node.inputs, inputs.begin(),
+                         [&](std::string_view name) { return scope.find(name); });
+  const NameScope names = graph_.scope(name_of(node));
+  if (const FunctionProto* function = find_function(node))
+    return call_function(*function, node, inputs, scope);
+
+  const Operator* found = find_operator(node);
+  if (found == nullptr) fail("the operator is not supported");
+  if (options_.trainable) weights_.substitute(*found, node, inputs);
+  const Op op(*this, scope, node, std::move(inputs));
+  std::vector<Tensor> results = found->translate(op);
+  op.require_all_read();
+  return results;
+}
+
+std::vector<Tensor> Importer::call_function(const FunctionProto& function, const NodeProto& node,
+                                            const std::vector<Tensor>& inputs, const Scope& scope) {
+  if (inputs.size() > function.body.inputs.size())
+    fail("the function takes {} inputs, got {}", function.body.inputs.size(), inputs.size());
+  Scope inner{.opset = checked_opset(function.opset.value_or(scope.opset)),
+              .depth = scope.depth + 1,
+              .arguments = scope.attributes_of(node)};
+  for (const AttributeProto& fallback : function.defaults) inner.arguments.emplace(fallback.name, &fallback);
+  return call(function.body, inputs, std::move(inner));
+}
+
+}  // namespace plait::detail::onnx
+
+namespace plait::onnx {
+
+using detail::onnx::Importer;
+using detail::onnx::parse_model;
+
+Model load(const std::filesystem::path& path, const LoadOptions& options) {
+  const detail::MappedFile file(path);
+  try {
+    return Importer(parse_model(file.bytes()), {path, file}, path.filename(), options).run();
+  } catch (const Error& error) {
+    detail::fail("cannot import {}: {}", detail::quote(path.string()), error.what());
+  }
+}
+
+Model load(std::span<const std::byte> bytes, const LoadOptions& options) try {
+  const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  return Importer(parse_model(text), {}, "model", options).run();
+} catch (const Error& error) {
+  detail::fail("cannot import the model: {}", error.what());
+}
+
+}  // namespace plait::onnx

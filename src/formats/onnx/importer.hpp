@@ -1,0 +1,59 @@
+#pragma once
+
+#include "formats/onnx/operators.hpp"
+#include "formats/onnx/weights.hpp"
+#include "plait/onnx.hpp"
+
+namespace plait::detail::onnx {
+
+/// The names that the nodes of one graph, or of one call of a function, can see.
+struct Scope {
+  /// The graph around a branch or a loop's body.
+  const Scope* outer = nullptr;
+  int64_t opset = 0;
+  int depth = 0;
+  /// The attributes that the enclosing function was called with.
+  AttributeMap arguments = {};
+  std::map<std::string_view, Tensor> values = {};
+
+  /// Undefined for an optional input that is left out.
+  Tensor find(std::string_view name) const;
+  /// With references to `arguments` replaced.
+  AttributeMap attributes_of(const NodeProto& node) const;
+};
+
+/// Walks a model and builds its graph. Functions, branches and loops are built in place.
+class Importer {
+ public:
+  /// `label` and a node's position stand for the line that built it.
+  Importer(const ModelProto& model, TensorReader reader, std::string label,
+           const plait::onnx::LoadOptions& options);
+
+  plait::onnx::Model run();
+  std::vector<Tensor> call(const GraphProto& body, const std::vector<Tensor>& arguments, Scope scope);
+
+  const plait::onnx::LoadOptions& options() const { return options_; }
+  TensorReader& reader() { return reader_; }
+  Builder builder() { return {graph_, folder_}; }
+
+ private:
+  const FunctionProto* find_function(const NodeProto& node) const;
+  void require_supported() const;
+  void read_initializers(const GraphProto& body, Scope& scope);
+  std::vector<Tensor> build(const GraphProto& body, Scope& scope);
+  std::vector<Tensor> translate(const NodeProto& node, const Scope& scope);
+  std::vector<Tensor> call_function(const FunctionProto& function, const NodeProto& node,
+                                    const std::vector<Tensor>& inputs, const Scope& scope);
+
+  const ModelProto& model_;
+  TensorReader reader_;
+  std::string label_;
+  plait::onnx::LoadOptions options_;
+  Graph graph_;
+  Folder folder_{graph_};
+  Weights weights_{graph_};
+  std::map<std::array<std::string_view, 3>, const FunctionProto*> functions_;
+  int64_t built_count_ = 0;
+};
+
+}  // namespace plait::detail::onnx

@@ -1,0 +1,122 @@
+#include "formats/onnx/operators.hpp"
+
+namespace plait::detail::onnx {
+namespace {
+
+double epsilon_of(const Op& op) { return op.real("epsilon", 1e-5); }
+
+/// An input with one number a channel, shaped to broadcast against `x`.
+Tensor per_channel(const Op& op, int input, const Tensor& x) {
+  return with_trailing_axes(op[input].to(x), x.rank() - 2);
+}
+
+/// The first input, in at least the precision that the node asks for its statistics.
+Tensor stashed(const Op& op) {
+  return element_type(op.integer("stash_type", 1)) == f64 ? op[0].to(f64) : widened(op[0]);
+}
+
+Tensors translate_batch_norm(const Op& op) {
+  if (!op.flag("spatial", true)) fail("statistics for each position, with spatial = 0, are not supported");
+  const double momentum = op.real("momentum", 0.9);
+  const bool is_training = op.flag("training_mode");
+  const Tensor x = widened(op[0]);
+  if (op[3].is_variable() && op[4].is_variable()) {
+    const BatchNormOptions options{op[1], op[2], 1 - momentum, epsilon_of(op), Layout::nchw};
+    return {batch_norm(op[0], op[3], op[4], options), op[3], op[4]};
+  }
+  // Not `batch_norm`, which would switch to the batch's statistics when something built on top is trained.
+  Ints others = sequence(0, x.rank());
+  std::erase(others, 1);
+  const Tensor mean = is_training ? x.mean(others) : op[3].to(x);
+  const Tensor variance = is_training ? x.variance(others) : op[4].to(x);
+  const Tensor scale = op[1].to(x) * rsqrt(variance + epsilon_of(op));
+  const auto spread = [&](const Tensor& values) { return with_trailing_axes(values, x.rank() - 2); };
+  const Tensor y = ((x - spread(mean)) * spread(scale) + per_channel(op, 2, x)).to(op[0]);
+  if (!is_training) return y;
+  const auto running = [&](const Tensor& old, const Tensor& batch) {
+    return old * momentum + batch.to(old) * (1 - momentum);
+  };
+  return {y, running(op[3], mean), running(op[4], variance)};
+}
+
+Tensors translate_layer_norm(const Op& op) {
+  const Tensor x = stashed(op);
+  const Ints axes = sequence(op.axis(-1), x.rank());
+  const Tensor bias = op.has(2) ? op[2].to(x) : Tensor();
+  Tensors results = layer_norm(x, {op[1].to(x), bias, axes, epsilon_of(op)}).to(op[0]);
+  if (op.wants(1) || op.wants(2)) {
+    const DType dtype = element_type(op.integer("stash_type", 1));
+    results.push_back(x.mean(axes, true).to(dtype));
+    results.push_back(rsqrt(x.variance(axes, true) + epsilon_of(op)).to(dtype));
+  }
+  return results;
+}
+
+Tensor translate_rms_norm(const Op& op) {
+  const Tensor x = stashed(op);
+  const Tensor mean_square = square(x).mean(sequence(op.axis(-1), x.rank()), true);
+  return (x * rsqrt(mean_square + epsilon_of(op))).to(op[1]) * op[1];
+}
+
+Tensor translate_instance_norm(const Op& op) {
+  const Tensor x = op[0];
+  return layer_norm(x, {per_channel(op, 1, x), per_channel(op, 2, x), sequence(2, x.rank()), epsilon_of(op)});
+}
+
+/// The scale and the bias are for each group before opset 21, and for each channel from then on.
+Tensor translate_group_norm(const Op& op) {
+  const Tensor x = stashed(op);
+  const int64_t count = op.integer("num_groups");
+  const Tensor size = floor_divide(op.lengths(x, 1).prod(), count);
+  const Tensor groups =
+      layer_norm(op.reshape(x, {op.length(x, 0), count, size}), {.epsilon = epsilon_of(op)});
+  const Tensor y = op.opset() < 21 ? groups : op.reshape(groups, shape_of(x));
+  return op.reshape(y * per_channel(op, 1, y) + per_channel(op, 2, y), shape_of(x)).to(op[0]);
+}
+
+Tensor translate_lp_norm(const Op& op) {
+  const int64_t p = op.integer("p", 2);
+  if (p != 1 && p != 2) fail("p must be 1 or 2, got {}", p);
+  const Tensor x = op[0];
+  const Tensor norm = p == 1 ? abs(x).sum(op.axis(-1), true) : x.norm2(op.axis(-1), true);
+  return x / where(norm == 0, 1, norm);
+}
+
+Tensor translate_mean_variance_norm(const Op& op) {
+  const Tensor x = widened(op[0]);
+  const Ints axes = op.ints("axes", Ints{0, 2, 3});
+  return ((x - x.mean(axes, true)) / (sqrt(x.variance(axes, true)) + 1e-9)).to(op[0]);
+}
+
+/// The mean square over neighbouring channels is a pooling.
+Tensor translate_local_response_norm(const Op& op) {
+  const Tensor x = widened(op[0]);
+  const int64_t size = op.integer("size");
+  if (size < 1) fail("the size must be at least 1, got {}", size);
+  const PoolOptions window{.kernel = {size, 1},
+                           .strides = {1},
+                           .padding = {(size - 1) / 2, 0},
+                           .padding_end = {size / 2, 0},
+                           .count_padding = true};
+  const Tensor squares = square(x).expand_dims(-1).flatten(2).expand_dims(1);
+  const Tensor mean_square = op.reshape(average_pool_2d(squares, window), shape_of(x));
+  return (x / power(mean_square * op.real("alpha", 1e-4) + op.real("bias", 1), op.real("beta", 0.75)))
+      .to(op[0]);
+}
+
+}  // namespace
+
+Operators normalization_operators() {
+  return {
+      {.name = "BatchNormalization", .translate = translate_batch_norm, .is_layer = true},
+      {.name = "GroupNormalization", .translate = translate_group_norm, .is_layer = true},
+      {.name = "InstanceNormalization", .translate = translate_instance_norm, .is_layer = true},
+      {.name = "LayerNormalization", .translate = translate_layer_norm, .is_layer = true},
+      {.name = "RMSNormalization", .translate = translate_rms_norm, .is_layer = true},
+      {"LpNormalization", translate_lp_norm},
+      {"LRN", translate_local_response_norm},
+      {"MeanVarianceNormalization", translate_mean_variance_norm},
+  };
+}
+
+}  // namespace plait::detail::onnx

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <set>
+
+#include "formats/onnx/builder.hpp"
+#include "formats/onnx/tensors.hpp"
+
+namespace plait::detail::onnx {
+
+class Importer;
+struct Scope;
+
+using AttributeMap = std::map<std::string_view, const AttributeProto*>;
+
+/// An ONNX node as its translation sees it. It remembers what was read, so that an input or an attribute that
+/// the translation does not know is refused instead of ignored.
+class Op : public Builder {
+ public:
+  Op(Importer& importer, const Scope& scope, const NodeProto& node, std::vector<Tensor> inputs);
+
+  int64_t opset() const;
+  bool is_trainable() const;
+
+  int size() const { return static_cast<int>(inputs_.size()); }
+  bool has(int input) const { return input < size() && inputs_[input].is_defined(); }
+  Tensor operator[](int input) const;
+  /// Undefined for an input that was left out.
+  Tensor optional(int input) const { return has(input) ? (*this)[input] : Tensor(); }
+  std::vector<Tensor> operands(int first = 0) const;
+  /// A list that is an input now and was an attribute in earlier opsets. Undefined if it is neither.
+  Tensor list_at(int input, std::string_view attribute) const;
+
+  int output_count() const { return static_cast<int>(node_.outputs.size()); }
+  bool wants(int output) const { return output < output_count() && !node_.outputs[output].empty(); }
+
+  // Attributes. One that has no fallback is required.
+
+  bool has(std::string_view name) const { return attributes_.contains(name); }
+  int64_t integer(std::string_view name, std::optional<int64_t> fallback = {}) const;
+  bool flag(std::string_view name, bool fallback = false) const { return integer(name, fallback) != 0; }
+  double real(std::string_view name, std::optional<double> fallback = {}) const;
+  std::string_view text(std::string_view name, std::optional<std::string_view> fallback = {}) const;
+  /// The position of the attribute's text in `choices`, of which the first is the default.
+  int choice(std::string_view name, const Names& choices) const;
+  Ints ints(std::string_view name, std::optional<Ints> fallback = {}) const;
+  Array array(std::string_view name) const;
+  const AttributeProto& attribute(std::string_view name) const;
+  /// Attribute "axis", as an axis of the first input.
+  int axis(std::optional<int64_t> fallback = {}) const;
+  /// Accepts attributes that cannot change the result.
+  void ignore(const Names& names) const { read_attributes_.insert(names.begin(), names.end()); }
+  void require_all_read() const;
+
+  /// Builds the graph in an attribute on `arguments`.
+  std::vector<Tensor> call(std::string_view name, const std::vector<Tensor>& arguments) const;
+  /// An operand of a matrix product or a convolution, in the precision that the user chose.
+  Tensor narrowed(const Tensor& x) const;
+  /// `matmul` in that precision.
+  Tensor multiply(const Tensor& a, const Tensor& b) const;
+
+ private:
+  Importer& importer_;
+  const Scope& scope_;
+  const NodeProto& node_;
+  std::vector<Tensor> inputs_;
+  AttributeMap attributes_;
+  mutable std::set<int> read_inputs_;
+  mutable std::set<std::string_view> read_attributes_;
+};
+
+struct Operator {
+  std::string_view name;
+  /// The outputs. Those at the end that the node does not want may be left out.
+  std::function<Tensors(const Op&)> translate;
+  /// Inputs from this position on are settings, which a trainable import never makes parameters.
+  int settings_from = 1 << 30;
+  /// Whether its weights are parameters even if they have only one element.
+  bool is_layer = false;
+};
+
+using Operators = std::vector<Operator>;
+Operators attention_operators();
+Operators control_flow_operators();
+Operators convolution_operators();
+Operators elementwise_operators();
+Operators indexing_operators();
+Operators linear_algebra_operators();
+Operators normalization_operators();
+Operators quantization_operators();
+Operators recurrent_operators();
+Operators reduction_operators();
+Operators resampling_operators();
+Operators shape_operators();
+
+/// The convolution that a node's attributes describe.
+Tensor convolution_of(const Op& op, const Tensor& x, const Tensor& weight, const Tensor& bias);
+
+/// Null for an operator that Plait lacks.
+const Operator* find_operator(const NodeProto& node);
+
+}  // namespace plait::detail::onnx

@@ -1,0 +1,233 @@
+// Operators that make tensors, measure them or rearrange them.
+#include "formats/onnx/operators.hpp"
+
+namespace plait::detail::onnx {
+namespace {
+
+Tensor translate_constant(const Op& op) {
+  const auto value = [&] {
+    if (op.has("value_int")) return Array::scalar(op.integer("value_int"));
+    if (op.has("value_ints")) return Array::from(op.ints("value_ints"));
+    if (op.has("value_float")) return Array::scalar(op.real("value_float")).to(f32);
+    if (op.has("value_floats")) return Array::from(op.attribute("value_floats").reals).to(f32);
+    if (!op.has("value")) op.require_all_read();
+    return op.array("value");
+  };
+  return shared_constant(op.graph(), value());
+}
+
+Tensor translate_constant_of_shape(const Op& op) {
+  const Array value = op.has("value") ? op.array("value").reshape({}) : Array::scalar(0.0F);
+  return op.expand(shared_constant(op.graph(), value), op[0]);
+}
+
+Tensor translate_range(const Op& op) {
+  op.ignore({"stash_type"});
+  const auto scalar = [&](int input) { return widened(op[input].reshape(Dims())); };
+  const Tensor start = scalar(0);
+  const Tensor step = scalar(2);
+  const Tensor count = is_floating(step.dtype())
+                           ? ceil((scalar(1).to(f64) - start.to(f64)) / step.to(f64)).to(i64)
+                           : -floor_divide(start.to(i64) - scalar(1).to(i64), step.to(i64));
+  const std::optional<Array> known_step = op.known(step);
+  if (known_step && known_step->item<double>() == 0) fail("the step cannot be 0");
+  return (op.iota(maximum(count, 0)).to(step) * step + start).to(op[0]);
+}
+
+/// Each element's column less its row.
+Tensor diagonals(const Op& op, const Tensor& x) { return op.positions(x, -1) - op.positions(x, -2); }
+
+Tensor translate_eye_like(const Op& op) {
+  const DType dtype = op.has("dtype") ? element_type(op.integer("dtype")) : op[0].dtype();
+  return (diagonals(op, op[0]) == op.integer("k", 0)).to(dtype);
+}
+
+Tensor translate_trilu(const Op& op) {
+  const Tensor diagonal = diagonals(op, op[0]);
+  const Operand k = op.has(1) ? Operand(op[1].reshape(Dims())) : 0;
+  return where(op.flag("upper", true) ? diagonal >= k : diagonal <= k, op[0], 0);
+}
+
+Tensor translate_shape(const Op& op) {
+  if (!op.has("start") && !op.has("end")) return shape_of(op[0]);
+  return op.lengths(op[0], op.integer("start", 0), op.integer("end", max_rank));
+}
+
+Tensor translate_flatten(const Op& op) {
+  const Tensor x = op[0];
+  const int axis = op.integer("axis", 1) == x.rank() ? x.rank() : op.axis(1);
+  const Tensor padded = x.expand_dims(0).expand_dims(-1);
+  return padded.flatten(axis + 1).flatten(0, axis);
+}
+
+Tensor translate_squeeze(const Op& op) {
+  const Tensor x = op[0];
+  const Tensor axes = op.list_at(1, "axes");
+  if (axes.is_defined() && count_of(axes) > 0) {
+    if (count_of(axes) > x.rank()) fail("{} does not have {} axes to remove", x, count_of(axes));
+    return op.build("squeeze", {x}, {}, {{"axes", axes}}, unknown_dims(x.rank() - count_of(axes)));
+  }
+  if (!type_of(x).is_static()) fail("without axes, the rank of the result depends on the lengths of {}", x);
+  return x.squeeze();
+}
+
+Tensor translate_unsqueeze(const Op& op) {
+  Tensor x = op[0];
+  const Tensor axes = op.list_at(1, "axes");
+  const int64_t rank = x.rank() + count_of(axes);
+  if (const std::optional<Array> known = op.known(axes)) {
+    for (const int64_t axis : normalize_axes(known->to_vector<int64_t>(), rank)) x = x.expand_dims(axis);
+    return x;
+  }
+  const Tensor ascending = bottom_k(where(axes < 0, axes + rank, axes).flatten(), count_of(axes)).values;
+  for (const Tensor& axis : op.items(ascending))
+    x = op.build("expand_dims", {x}, {}, {{"axis", axis}}, unknown_dims(x.rank() + 1));
+  return x;
+}
+
+Tensor translate_transpose(const Op& op) {
+  Ints reversed = sequence(0, op[0].rank());
+  std::ranges::reverse(reversed);
+  return op[0].permute(op.ints("perm", reversed));
+}
+
+Tensor translate_slice(const Op& op) {
+  Tensor x = op[0];
+  const std::vector<Tensor> starts = op.items(op.list_at(1, "starts"));
+  const auto each = [&](const Tensor& list, const Ints& fallback) {
+    std::vector<Tensor> items = op.items(list.is_defined() ? list : op.constant(fallback));
+    if (items.size() != starts.size()) fail("starts, ends, axes and steps must have one length");
+    return items;
+  };
+  const std::vector<Tensor> stops = each(op.list_at(2, "ends"), {});
+  const std::vector<Tensor> axes = each(op.list_at(3, "axes"), sequence(0, std::ssize(starts)));
+  const std::vector<Tensor> steps = each(op.optional(4), Ints(starts.size(), 1));
+  for (std::size_t i = 0; i < starts.size(); ++i) {
+    Tensor start = starts[i].to(i64);
+    // Going backward, ONNX moves a start before the first element onto it, and Python does not.
+    if (const std::optional<Array> step = op.known(steps[i]); !step || step->item<int64_t>() < 0)
+      start = maximum(start, -gather(shape_of(x), axes[i]));
+    x = op.slice(x, axes[i], start, stops[i], steps[i]);
+  }
+  return x;
+}
+
+Tensors translate_split(const Op& op) {
+  const Tensor x = op[0];
+  const int axis = op.axis(0);
+  const int64_t count = op.output_count();
+  if (count == 0 || op.integer("num_outputs", count) != count) fail("the number of outputs is wrong");
+  const Tensor length = op.length(x, axis);
+  const Tensor given = op.list_at(1, "split");
+  const std::vector<Tensor> sizes =
+      given.is_defined() ? op.items(given) : std::vector(count, floor_divide(length + (count - 1), count));
+  if (std::ssize(sizes) != count) fail("{} lengths are given for {} outputs", sizes.size(), count);
+  if (const std::optional<Array> excess = given.is_defined() ? op.known(given.sum() - length) : std::nullopt;
+      excess && excess->item<int64_t>() != 0) {
+    fail("the lengths of the parts do not add up to axis {} of {}", axis, x);
+  }
+  Tensors parts;
+  Tensor start = op.graph().full({}, 0, i64);
+  for (const Tensor& size : sizes) {
+    const Tensor stop = start + size;
+    parts.push_back(op.slice(x, axis, start, stop));
+    start = stop;
+  }
+  return parts;
+}
+
+Tensor translate_tile(const Op& op) {
+  Tensor x = op[0];
+  const std::vector<Tensor> repeats = op.items(op[1]);
+  if (std::ssize(repeats) != x.rank()) fail("{} needs {} repeats, got {}", x, x.rank(), repeats.size());
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (const auto known = op.known(repeats[axis]); known && known->item<int64_t>() == 1) continue;
+    const Tensor shape = op.list({repeats[axis], op.constant(Ints(x.rank() - axis, 1))});
+    x = op.expand(x.expand_dims(axis), shape).flatten(axis, axis + 1);
+  }
+  return x;
+}
+
+/// One amount for each axis of `x`, from those for `axes`.
+Tensor spread(const Op& op, const Tensor& x, const Tensor& amounts, const Tensor& axes) {
+  const Tensor all = op.iota(x.rank());
+  return where(all.expand_dims(1) == gather(all, axes), amounts.to(i64), 0).sum(1);
+}
+
+Tensor translate_pad(const Op& op) {
+  using enum PadMode;
+  const Tensor x = op[0];
+  const PadMode mode = std::array{constant, reflect, replicate,
+                                  wrap}[op.choice("mode", {"constant", "reflect", "edge", "wrap"})];
+  const Tensor value = op.has("value") ? op.graph().full({}, op.real("value"), x.dtype()) : op.optional(2);
+  const Tensor amounts = op.list_at(1, "pads");
+  const int64_t count = count_of(amounts) / 2;
+  const auto half = [&](const Slice& range) {
+    const Tensor part = amounts.slice(0, range);
+    return op.has(3) ? spread(op, x, part, op[3]) : part;
+  };
+  return op.pad(x, half({0, count}), half({count}), mode, value);
+}
+
+Tensor translate_center_crop_pad(const Op& op) {
+  const Tensor x = op[0];
+  const Tensor axes = op.constant(op.ints("axes", sequence(0, x.rank())));
+  const Tensor growth = spread(op, x, op[1].to(i64) - gather(shape_of(x), axes), axes);
+  const Tensor before = truncate_divide(growth, 2);
+  return op.pad(x, before, growth - before);
+}
+
+Tensor translate_depth_to_space(const Op& op) {
+  const int64_t block = op.integer("blocksize");
+  const Tensor x = op[0];
+  const Tensor batch = op.length(x, 0);
+  const Tensor channels = floor_divide(floor_divide(op.length(x, 1), block), block);
+  const Tensor image = op.lengths(x, 2);
+  const Tensor blocks =
+      op.choice("mode", {"DCR", "CRD"}) == 0
+          ? op.reshape(x, {batch, block, block, channels, image}).permute({0, 3, 4, 1, 5, 2})
+          : op.reshape(x, {batch, channels, block, block, image}).permute({0, 1, 4, 2, 5, 3});
+  return blocks.flatten(4, 5).flatten(2, 3);
+}
+
+Tensor translate_space_to_depth(const Op& op) {
+  const int64_t block = op.integer("blocksize");
+  const Tensor x = op[0];
+  const auto blocks = [&](int axis) { return floor_divide(op.length(x, axis), block); };
+  const Ints order = op.choice("mode", {"DCR", "CRD"}) == 0 ? Ints{0, 3, 5, 1, 2, 4} : Ints{0, 1, 3, 5, 2, 4};
+  return op.reshape(x, {op.lengths(x, 0, 2), blocks(2), block, blocks(3), block})
+      .permute(order)
+      .flatten(1, 3);
+}
+
+}  // namespace
+
+Operators shape_operators() {
+  using Node = const Op&;
+  return {
+      {"CenterCropPad", translate_center_crop_pad},
+      {"Concat", [](Node op) { return concat(op.operands(), op.integer("axis")); }},
+      {"Constant", translate_constant},
+      {"ConstantOfShape", translate_constant_of_shape},
+      {"DepthToSpace", translate_depth_to_space},
+      {"Expand", [](Node op) { return op.expand(op[0], op[1]); }},
+      {"EyeLike", translate_eye_like, 0},
+      {"Flatten", translate_flatten},
+      {"Identity", [](Node op) { return op[0]; }, 0},
+      {"Pad", translate_pad, 1},
+      {"Range", translate_range, 0},
+      {"Reshape", [](Node op) { return op.reshape(op[0], op[1], !op.flag("allowzero")); }},
+      {"Shape", translate_shape, 0},
+      {"Size", [](Node op) { return shape_of(op[0]).prod(); }, 0},
+      {"Slice", translate_slice},
+      {"SpaceToDepth", translate_space_to_depth},
+      {"Split", translate_split},
+      {"Squeeze", translate_squeeze},
+      {"Tile", translate_tile},
+      {"Transpose", translate_transpose},
+      {"Trilu", translate_trilu},
+      {"Unsqueeze", translate_unsqueeze},
+  };
+}
+
+}  // namespace plait::detail::onnx

@@ -1,0 +1,117 @@
+#include "formats/onnx/tensors.hpp"
+
+#include <array>
+#include <charconv>
+
+#include "core/arrays.hpp"
+#include "core/text.hpp"
+
+namespace plait::detail::onnx {
+namespace {
+
+namespace fs = std::filesystem;
+
+void require_bytes(std::size_t given, const ArrayDescriptor& descriptor) {
+  if (given != descriptor.byte_size())
+    fail("{} takes {} bytes, but {} are stored", descriptor, descriptor.byte_size(), given);
+}
+
+Array read_listed(const TensorProto& tensor, const ArrayDescriptor& descriptor) {
+  const bool is_real = descriptor.dtype == f32 || descriptor.dtype == f64;
+  const int64_t count = is_real ? std::ssize(tensor.reals) : std::ssize(tensor.integers);
+  if (count != descriptor.size())
+    fail("{} has {} elements, but {} are stored", descriptor, descriptor.size(), count);
+  Array array = Array::empty(descriptor);
+  // The 16-bit floats are listed as their bits.
+  const DType stored = is_half(descriptor.dtype) ? u16 : descriptor.dtype;
+  for (int64_t i = 0; i < count; ++i)
+    store_scalar(is_real ? Scalar(tensor.reals[i]) : Scalar(tensor.integers[i]), stored, array.data(), i);
+  return array;
+}
+
+std::size_t external_number(const TensorProto& tensor, std::string_view key, std::size_t fallback) {
+  const auto entry = tensor.external.find(key);
+  if (entry == tensor.external.end()) return fallback;
+  const std::string text(entry->second);
+  std::size_t number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size())
+    fail("the {} of its external data is {}, which is not a count of bytes", key, quote(text));
+  return number;
+}
+
+/// With links followed as far as the path exists.
+fs::path resolved(const fs::path& path) {
+  std::error_code error;
+  fs::path result = fs::weakly_canonical(path, error);
+  if (error) fail("cannot read {}: {}", quote(path.string()), error.message());
+  return result;
+}
+
+bool is_inside(const fs::path& path, const fs::path& folder) {
+  const fs::path relative = path.lexically_relative(folder);
+  return !relative.empty() && *relative.begin() != "..";
+}
+
+}  // namespace
+
+DType element_type(int64_t number) {
+  static constexpr std::array<std::pair<std::string_view, std::optional<DType>>, 27> types = {
+      {{"UNDEFINED", {}},      {"FLOAT", f32},     {"UINT8", u8},
+       {"INT8", i8},           {"UINT16", u16},    {"INT16", i16},
+       {"INT32", i32},         {"INT64", i64},     {"STRING", {}},
+       {"BOOL", boolean},      {"FLOAT16", f16},   {"DOUBLE", f64},
+       {"UINT32", u32},        {"UINT64", u64},    {"COMPLEX64", {}},
+       {"COMPLEX128", {}},     {"BFLOAT16", bf16}, {"FLOAT8E4M3FN", {}},
+       {"FLOAT8E4M3FNUZ", {}}, {"FLOAT8E5M2", {}}, {"FLOAT8E5M2FNUZ", {}},
+       {"UINT4", {}},          {"INT4", {}},       {"FLOAT4E2M1", {}},
+       {"FLOAT8E8M0", {}},     {"UINT2", {}},      {"INT2", {}}}};
+  if (number < 0 || number >= std::ssize(types)) fail("element type {} is not supported", number);
+  const auto& [name, dtype] = types[number];
+  if (!dtype) fail("element type {} is not supported", name);
+  return *dtype;
+}
+
+Array TensorReader::read(const TensorProto& tensor) try {
+  check_rank(tensor.shape.size());
+  const ArrayDescriptor descriptor{element_type(tensor.type), tensor.shape};
+  if (tensor.is_external) return read_external(tensor, descriptor);
+  if (!tensor.raw) return read_listed(tensor, descriptor);
+  require_bytes(tensor.raw->size(), descriptor);
+  if (file_) return file_->array(*tensor.raw, descriptor);
+  Array array = Array::empty(descriptor);
+  std::ranges::copy(*tensor.raw, static_cast<char*>(array.data()));
+  return array;
+} catch (const Error& error) {
+  fail("tensor {}: {}", quote(tensor.name), error.what());
+}
+
+Array TensorReader::read_external(const TensorProto& tensor, const ArrayDescriptor& descriptor) {
+  if (!file_) fail("its data is in another file, so the model must be loaded from its path");
+  const auto location = tensor.external.find("location");
+  if (location == tensor.external.end()) fail("its external data has no location");
+  const MappedFile& file = external_file(location->second);
+  const std::size_t offset = external_number(tensor, "offset", 0);
+  const std::size_t length = external_number(tensor, "length", descriptor.byte_size());
+  require_bytes(length, descriptor);
+  const std::size_t size = file.bytes().size();
+  if (offset > size || length > size - offset) {
+    fail("{} is too short: it has {} bytes, and {} are needed from offset {}", quote(location->second), size,
+         length, offset);
+  }
+  return file.array(file.bytes().substr(offset, length), descriptor);
+}
+
+const MappedFile& TensorReader::external_file(std::string_view location) {
+  if (const auto entry = external_files_.find(location); entry != external_files_.end()) return entry->second;
+  const fs::path folder = resolved(path_.has_parent_path() ? path_.parent_path() : ".");
+  const fs::path named = (folder / location).lexically_normal();
+  const fs::path target = resolved(named);
+  // Caches of model hubs link both the model and its data to files in one other folder.
+  const bool stays = is_inside(target, folder) || is_inside(target, resolved(path_).parent_path());
+  if (fs::path(location).is_absolute() || !is_inside(named, folder) || !stays)
+    fail("its external data, {}, lies outside the model's folder", quote(location));
+  return external_files_.emplace(location, MappedFile(target)).first->second;
+}
+
+}  // namespace plait::detail::onnx

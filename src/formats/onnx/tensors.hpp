@@ -1,0 +1,30 @@
+#pragma once
+
+#include "formats/mapped_file.hpp"
+#include "formats/onnx/proto.hpp"
+
+namespace plait::detail::onnx {
+
+/// The element type with that number in ONNX. One that Plait lacks is refused by name.
+DType element_type(int64_t number);
+
+/// Turns a model's tensors into arrays, which lie in a mapped file where they can.
+class TensorReader {
+ public:
+  /// For a model in memory: its tensors are copied, and cannot be external.
+  TensorReader() = default;
+  TensorReader(std::filesystem::path path, MappedFile file)
+      : path_(std::move(path)), file_(std::move(file)) {}
+
+  Array read(const TensorProto& tensor);
+
+ private:
+  Array read_external(const TensorProto& tensor, const ArrayDescriptor& descriptor);
+  const MappedFile& external_file(std::string_view location);
+
+  std::filesystem::path path_;
+  std::optional<MappedFile> file_;
+  std::map<std::string_view, MappedFile> external_files_;
+};
+
+}  // namespace plait::detail::onnx
