@@ -2,6 +2,7 @@
 #include <filesystem>
 #include <thread>
 
+#include "runtime/engine.hpp"
 #include "support.hpp"
 
 namespace plait::testing {
@@ -150,6 +151,29 @@ TEST_F(Plans, AreKeyedByTheContentsOfAnInputThatDecidesAShape) {
   }
   EXPECT_EQ(executable.plan_count(), 2U);
   EXPECT_ERROR(executable.specialize({{"a", {3, 2}}}), "\"shape\" decide");
+}
+
+TEST_F(Plans, ShareConstantsAndPreparedWeights) {
+  const Tensor weight = graph.variable("weight", counting({256, 256}));
+  const Tensor x = graph.input("x", f32, {"rows", 256, 256});
+  const Tensor y = matmul(x + graph.constant(counting({256, 256})), weight.exp());
+  detail::Engine engine({y}, {.device = device()});
+  engine.compile({});
+  const auto weight_addresses = [&](std::int64_t rows) {
+    const std::shared_ptr<const detail::Plan> plan = engine.specialize({{"x", {rows, 256, 256}}});
+    detail::Arena arena;
+    detail::Frame frame;
+    plan->attach(frame, arena.reserve(plan->program().arena_bytes, device()));
+    std::set<std::byte*> addresses;
+    for (std::size_t index = 0; index < frame.addresses.size(); ++index) {
+      using enum detail::Buffer::Role;
+      const detail::Buffer& buffer = plan->program().buffers[index];
+      if (buffer.role == constant || buffer.role == prepared) addresses.insert(frame.addresses[index]);
+    }
+    return addresses;
+  };
+  EXPECT_EQ(weight_addresses(2), weight_addresses(3));
+  EXPECT_GE(weight_addresses(2).size(), device() == Device("reference") ? 1U : 2U);
 }
 
 TEST_F(Plans, ServeManyThreadsWhileTheGraphGrows) {
