@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <memory>
@@ -98,11 +99,16 @@ class Executable {
   void wait_until_compiled() const;
   /// The number of plans that are kept now.
   std::size_t plan_count() const;
+  /// Writes a `.plait` file with this as its entry point "main". See plait/files.hpp.
+  void save(const std::filesystem::path& path) const;
 
   Graph graph() const;
   /// The inputs that a run needs: those that the outputs or updates depend on.
   const std::vector<Tensor>& inputs() const;
   const std::vector<Tensor>& outputs() const;
+  const std::vector<Tensor>& updates() const;
+  /// What `CompileOptions::training` came to.
+  bool is_training() const;
   Device device() const;
 
  private:

@@ -2,8 +2,10 @@
 
 #include "plait/array.hpp"
 #include "plait/device.hpp"
+#include "plait/diagnostics.hpp"
 #include "plait/event.hpp"
 #include "plait/executable.hpp"
+#include "plait/files.hpp"
 #include "plait/graph.hpp"
 #include "plait/nn.hpp"
 #include "plait/onnx.hpp"

@@ -144,6 +144,7 @@ void bind_elementwise(nb::module_& scope, nb::class_<Tensor>& tensor);
 void bind_operations(nb::module_& scope);
 void bind_executables(nb::module_& scope);
 void bind_queues(nb::module_& scope, nb::class_<Executable>& executable);
+void bind_files(nb::module_& scope, nb::class_<Executable>& executable);
 void bind_layers(nb::module_& scope);
 void bind_optimizers(nb::module_& scope);
 void bind_onnx(nb::module_& scope);

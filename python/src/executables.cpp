@@ -70,8 +70,11 @@ void bind_executables(nb::module_& scope) {
       .def_prop_ro("graph", &Executable::graph)
       .def_prop_ro("inputs", &Executable::inputs, "The inputs that the outputs or updates depend on.")
       .def_prop_ro("outputs", &Executable::outputs)
+      .def_prop_ro("updates", &Executable::updates)
+      .def_prop_ro("is_training", &Executable::is_training)
       .def_prop_ro("device", &Executable::device);
   bind_queues(scope, executable);
+  bind_files(scope, executable);
 
   using Options = CompileOptions;
   define<nb::gil_scoped_release>(

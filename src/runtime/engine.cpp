@@ -25,6 +25,12 @@ Engine::Engine(const std::vector<Tensor>& outputs, const CompileOptions& options
     : source_(capture(outputs, options.updates, options.training)),
       graph_((outputs.empty() ? options.updates : outputs).front().graph()),
       outputs_(outputs),
+      options_{.updates = options.updates,
+               .device = options.device,
+               .threads = options.threads,
+               .training = source_.training,
+               .deterministic = options.deterministic,
+               .allow_tf32 = options.allow_tf32},
       signature_(source_, graph_, outputs),
       weights_(make_processor(options)),
       plans_(plan_capacity(options)) {

@@ -15,6 +15,8 @@ class Engine {
   const Graph& graph() const { return graph_; }
   const std::vector<Tensor>& inputs() const { return inputs_; }
   const std::vector<Tensor>& outputs() const { return outputs_; }
+  /// The options that decide what a run computes, with `training` settled.
+  const CompileOptions& options() const { return options_; }
   const Device& device() const { return weights_.processor()->device; }
   const Signature& signature() const { return signature_; }
   std::size_t plan_count() const { return plans_.size(); }
@@ -38,6 +40,7 @@ class Engine {
   Graph graph_;
   std::vector<Tensor> inputs_;
   std::vector<Tensor> outputs_;
+  CompileOptions options_;
   Signature signature_;
   WeightStore weights_;
   PlanCache plans_;

@@ -105,6 +105,8 @@ std::size_t Executable::plan_count() const { return state_->engine->plan_count()
 Graph Executable::graph() const { return state_->engine->graph(); }
 const std::vector<Tensor>& Executable::inputs() const { return state_->engine->inputs(); }
 const std::vector<Tensor>& Executable::outputs() const { return state_->engine->outputs(); }
+const std::vector<Tensor>& Executable::updates() const { return state_->engine->options().updates; }
+bool Executable::is_training() const { return *state_->engine->options().training; }
 Device Executable::device() const { return state_->engine->device(); }
 
 const Array& Outputs::operator[](std::size_t position) const {

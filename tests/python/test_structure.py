@@ -44,6 +44,11 @@ def test_file_formats_stay_above_the_operations_and_out_of_the_compiler():
     assert [pair for pair in includes("src/formats") if pair[1].parts[1] not in allowed] == []
 
 
+def test_formats_know_nothing_of_compiling_or_running():
+    allowed = ["core", "ir", "ops", "formats"]
+    assert [pair for pair in includes("src/formats") if pair[1].parts[1] not in allowed] == []
+
+
 def test_back_ends_never_see_each_other():
     pairs = [(path, header) for path, header in includes("src/backends") if header.parts[1] == "backends"]
     assert [(path, header) for path, header in pairs if path.parts[2] != header.parts[2]] == []

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plait/executable.hpp"
+
+namespace plait {
+
+/// The graph in Graphviz's language.
+std::string to_dot(const Graph& graph);
+
+/// One step of a plan.
+struct StepProfile {
+  /// The node that it stems from, and the line that built that.
+  std::string name = {};
+  std::string site = {};
+  /// What it does, for people. The form may change.
+  std::string description = {};
+  /// The median over the runs.
+  double seconds = 0;
+  /// The least memory that it must read and write.
+  double bytes = 0;
+  /// Arithmetic operations, with a function such as `exp` counted as one. 0 for a hand-written kernel.
+  double operations = 0;
+};
+
+struct ProfileOptions {
+  int runs = 10;
+};
+
+/// Runs `executable`, updates included, once to warm up and then `runs` times, waiting after each step. On a
+/// GPU each time therefore includes a launch and a wait, which an ordinary run pays only once.
+std::vector<StepProfile> profile(const Executable& executable, const NamedArrays& feeds = {},
+                                 const ProfileOptions& options = {});
+
+/// A result on which a device and the reference back end disagree.
+struct Difference {
+  std::string operation = {};
+  std::string name = {};
+  std::string site = {};
+  /// The largest difference between two elements, as a fraction of the largest finite reference element.
+  double error = 0;
+  /// On the host.
+  Array actual = {};
+  Array expected = {};
+};
+
+struct CompareOptions {
+  /// The largest `Difference::error` that floating-point results may have. By default it suits the narrowest
+  /// floating-point type in the graph. Other results must be equal.
+  std::optional<double> tolerance = {};
+};
+
+/// Nothing if the outputs and the written variables agree with the reference back end. Otherwise the node
+/// where they part: it differs, and its operands do not. No variable changes.
+std::optional<Difference> compare_with_reference(const Executable& executable, const NamedArrays& feeds = {},
+                                                 const CompareOptions& options = {});
+
+}  // namespace plait

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "core/variable.hpp"
+#include "plait/files.hpp"
+
+// The graph of a .plait file, to and from JSON. docs/files.md describes the form.
+namespace plait::detail {
+
+struct WrittenGraph {
+  std::string json;
+  /// Both by the name of the array that the JSON refers to.
+  NamedArrays constants;
+  std::map<std::string, Variable*> variables;
+};
+
+/// There must be at least one entry point, and all of one graph.
+WrittenGraph write_graph(const EntryPoints& entry_points);
+
+struct StoredEntryPoint {
+  std::vector<Tensor> outputs;
+  std::vector<Tensor> updates;
+  bool training = false;
+};
+using StoredEntryPoints = std::map<std::string, StoredEntryPoint>;
+
+/// Builds a new graph. It trusts nothing in `json`.
+StoredEntryPoints read_graph(std::string_view json, const NamedArrays& arrays);
+
+}  // namespace plait::detail

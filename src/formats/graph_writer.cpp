@@ -1,0 +1,183 @@
+#include <cmath>
+
+#include "formats/graph_json.hpp"
+#include "formats/json.hpp"
+#include "formats/stored_operations.hpp"
+#include "ops/build.hpp"
+
+namespace plait::detail {
+namespace {
+
+Json write_shape(const Dims& shape) {
+  Json list = Json::array();
+  for (const Dim& dim : shape)
+    list.push_back(dim.is_known() ? Json(dim.size()) : dim.is_named() ? Json(dim.name()) : Json());
+  return list;
+}
+
+Json write_attribute(const Attributes& attributes, const StoredAttribute& stored) {
+  using Type = StoredAttribute::Type;
+  const std::string_view name = stored.name;
+  if (attributes.is_deferred(name)) return "operand";
+  switch (stored.type) {
+    case Type::integer: return attributes.integer(name);
+    case Type::flag: return attributes.flag(name);
+    case Type::integers: return attributes.ints(name);
+    case Type::shape: return write_shape(attributes.dims(name));
+    case Type::dtype: return to_string(attributes.dtype(name));
+    case Type::real: {
+      const double value = attributes.real(name);
+      return std::isfinite(value) ? Json(value)
+                                  : Json(std::isnan(value) ? "nan"
+                                         : value > 0       ? "inf"
+                                                           : "-inf");
+    }
+    case Type::choice: break;
+  }
+  for (const auto& [word, number] : stored.choices) {
+    if (number == attributes.integer(name)) return word;
+  }
+  fail("{} cannot be {}", name, attributes.integer(name));
+}
+
+Json write_attributes(const Node& node) {
+  const std::vector<StoredAttribute>& stored = stored_operation(node.op->name).attributes;
+  Json object = Json::object();
+  for (const auto& [name, value] : node.attributes) {
+    const auto found = std::ranges::find(stored, name, &StoredAttribute::name);
+    if (found == stored.end()) fail("attribute {} cannot be stored", quote(name));
+    object[name] = write_attribute(node.attributes, *found);
+  }
+  return object;
+}
+
+/// Those that supply attributes come last, in the order of the table.
+std::vector<Value> stored_operands(const Node& node) {
+  std::vector<Value> suppliers;
+  for (const StoredAttribute& stored : stored_operation(node.op->name).attributes) {
+    for (const auto& [name, value] : node.attributes) {
+      const auto* deferred = std::get_if<Deferred>(&value);
+      if (deferred == nullptr || name != stored.name) continue;
+      if (!stored.may_be_operand) fail("attribute {} cannot be stored as an operand", quote(name));
+      suppliers.push_back(node.inputs[deferred->input]);
+    }
+  }
+  return joined(part(node.inputs, 0, std::ssize(node.inputs) - std::ssize(suppliers)), suppliers);
+}
+
+/// Writes one graph or rule, whose nodes it numbers afresh.
+class NodeWriter {
+ public:
+  NodeWriter(const GraphData& graph, WrittenGraph& result) : graph_(graph), result_(result) {}
+
+  /// What `roots` depend on.
+  Json write(const std::vector<Value>& roots) {
+    Json nodes = Json::array();
+    for (Node* node : ancestors(roots)) {
+      if (node->is("none")) continue;
+      positions_[node] = nodes.size();
+      try {
+        nodes.push_back(write_node(*node));
+      } catch (const Error& error) {
+        throw node->origin->error(error.what());
+      }
+    }
+    return nodes;
+  }
+
+  Json references(const std::vector<Value>& values) const {
+    Json list = Json::array();
+    for (const auto& [node, index] : values)
+      list.push_back(node->is("none") ? Json() : Json::array({positions_.at(node), index}));
+    return list;
+  }
+
+ private:
+  Json write_node(Node& node) {
+    Json stored = {{"operation", node.op->name}, {"site", node.origin->site}};
+    if (node.origin->name != node.op->name) stored["name"] = node.origin->name;
+    if (node.is("input")) {
+      stored["dtype"] = to_string(node.results[0].dtype);
+      stored["shape"] = write_shape(node.results[0].shape);
+    } else if (node.is("variable")) {
+      const std::string array = "variable/" + node.origin->name;
+      result_.variables[array] = node.variable.get();
+      stored["array"] = array;
+      stored["trainable"] = node.variable->is_parameter();
+      stored["frozen"] = node.variable->frozen.load();
+    } else {
+      node.is("constant") ? void(stored["array"] = constant_name(node)) : write_operation(node, stored);
+      write_result_names(node, stored);
+    }
+    return stored;
+  }
+
+  void write_operation(const Node& node, Json& stored) const {
+    stored["operands"] = references(stored_operands(node));
+    stored["attributes"] = write_attributes(node);
+    if (!node.is("custom_gradient")) return;
+    const Subgraph& rule = node.subgraphs.at(0);
+    NodeWriter body(*rule.graph, result_);
+    stored["rule"]["nodes"] = body.write(joined(rule.parameters, rule.results));
+    stored["rule"]["results"] = body.references(rule.results);
+  }
+
+  void write_result_names(Node& node, Json& stored) const {
+    for (int index = 0; index < std::ssize(node.results); ++index) {
+      const auto name = graph_.names_by_value.find({&node, index});
+      if (name != graph_.names_by_value.end()) stored["result_names"][index] = name->second;
+    }
+  }
+
+  /// The many equal small numbers of a graph share one array.
+  const std::string& constant_name(const Node& node) {
+    std::string identity;
+    append_identity(node.attributes, identity);
+    const auto [entry, is_new] =
+        constant_names_.emplace(identity, format("constant/{}", result_.constants.size()));
+    if (is_new) result_.constants[entry->second] = node.attributes.array();
+    return entry->second;
+  }
+
+  const GraphData& graph_;
+  WrittenGraph& result_;
+  std::unordered_map<const Node*, std::size_t> positions_;
+  std::unordered_map<std::string, std::string> constant_names_;
+};
+
+std::vector<Value> values_of(const std::vector<Tensor>& tensors) {
+  std::vector<Value> values(tensors.size());
+  std::ranges::transform(tensors, values.begin(), value_of);
+  return values;
+}
+
+}  // namespace
+
+WrittenGraph write_graph(const EntryPoints& entry_points) {
+  if (entry_points.empty()) fail("there is no entry point");
+  const Graph graph = entry_points.begin()->second.graph();
+  // Unused inputs are kept, so that the same feeds stay valid.
+  std::vector<Tensor> roots = graph.inputs();
+  for (const auto& [name, executable] : entry_points) {
+    if (executable.graph() != graph) {
+      fail("entry points {} and {} belong to different graphs", quote(entry_points.begin()->first),
+           quote(name));
+    }
+    roots = joined(roots, executable.outputs(), executable.updates());
+  }
+
+  const GraphData& data = *Access::graph(graph);
+  WrittenGraph result;
+  NodeWriter writer(data, result);
+  Json stored = {{"seed", data.seed}, {"seeds_drawn", data.seeds_drawn}, {"scopes", data.scopes}};
+  stored["nodes"] = writer.write(values_of(roots));
+  for (const auto& [name, executable] : entry_points) {
+    stored["entry_points"][name] = {{"outputs", writer.references(values_of(executable.outputs()))},
+                                    {"updates", writer.references(values_of(executable.updates()))},
+                                    {"training", executable.is_training()}};
+  }
+  result.json = stored.dump();
+  return result;
+}
+
+}  // namespace plait::detail

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "core/shapes.hpp"
+#include "core/text.hpp"
+
+// Strict readers, since the library's own conversions round numbers and take a scalar for a list of one.
+namespace plait::detail {
+
+using Json = nlohmann::json;
+
+inline int64_t as_integer(const Json& value) {
+  if (!value.is_number_integer()) fail("expected an integer, got a {}", value.type_name());
+  if (value.is_number_unsigned() && value.get<int64_t>() < 0) fail("{} is too large", value.dump());
+  return value.get<int64_t>();
+}
+
+inline const std::string& as_text(const Json& value) {
+  if (!value.is_string()) fail("expected a string, got a {}", value.type_name());
+  return value.get_ref<const std::string&>();
+}
+
+inline const Json::array_t& as_list(const Json& value) {
+  if (!value.is_array()) fail("expected a list, got a {}", value.type_name());
+  return value.get_ref<const Json::array_t&>();
+}
+
+inline const Json::object_t& as_object(const Json& value) {
+  if (!value.is_object()) fail("expected an object, got a {}", value.type_name());
+  return value.get_ref<const Json::object_t&>();
+}
+
+inline Ints as_integers(const Json& value) {
+  Ints integers;
+  for (const Json& item : as_list(value)) integers.push_back(as_integer(item));
+  return integers;
+}
+
+/// Null if `object` lacks it.
+inline const Json* find_field(const Json& object, const std::string& key) {
+  const auto found = as_object(object).find(key);
+  return found == as_object(object).end() ? nullptr : &found->second;
+}
+
+inline const Json& field(const Json& object, const std::string& key) {
+  if (const Json* found = find_field(object, key)) return *found;
+  fail("{} is missing", quote(key));
+}
+
+inline Json parse_json(std::string_view text, std::string_view role) {
+  Json value = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  // The parser takes a zero byte for the end.
+  if (!value.is_object() || text.find('\0') != text.npos) fail("{} is not a JSON object", role);
+  return value;
+}
+
+}  // namespace plait::detail

@@ -1,0 +1,200 @@
+""".plait files that are truncated, altered, too new, or well-formed around a graph that is not."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+import xxhash
+from harness import random
+
+import plait
+
+FEEDS = {"x": random((1, 2, 4, 4)), "k": np.array(2)}
+
+
+@pytest.fixture
+def path(tmp_path):
+    graph = plait.Graph()
+    x, k = graph.input("x", "float32", ["batch", 2, 4, 4]), graph.input("k", "int64", [])
+    weight = graph.variable("weight", random((2, 2, 1, 1)))
+    y = plait.max_pool_2d(plait.convolution(x.pad("reflect", [0, 0, 1, 1], [0, 0, 1, 1]), weight), kernel=2)
+    y = plait.custom_gradient(y, [y], lambda inputs, y, dy: [dy * 2]).chunk(2, 1)[1].flatten()
+    states = plait.gru(y.reshape([3, 1, 3]), graph.constant(random((3, 1)))).output
+    update = plait.assign(weight, plait.gradients(states.sum(), [weight])[0])
+    plait.compile([plait.top_k(y, k).values, y.argmax(0)], updates=[update]).save(tmp_path / "model.plait")
+    return tmp_path / "model.plait"
+
+
+class Editor:
+    """Rewrites a file as the manual describes it, checksums included."""
+
+    def __init__(self, path):
+        self.path = path
+        self.arrays = safetensors.numpy.load_file(path)
+        self.metadata = safetensors.safe_open(path, "numpy").metadata()
+        self.graph = json.loads(self.arrays["graph"].tobytes())
+
+    def node(self, operation):
+        return next(node for node in self.graph["nodes"] if node["operation"] == operation)
+
+    def load(self, graph=None):
+        text = json.dumps(graph or self.graph).encode()
+        self.arrays["graph"] = np.frombuffer(text, np.uint8)
+        self.metadata["checksum/graph"] = f"u8[{len(text)}] {xxhash.xxh3_128_hexdigest(text)}"
+        self.path.unlink()
+        safetensors.numpy.save_file(self.arrays, self.path, self.metadata)
+        return plait.load(self.path)
+
+
+def test_another_program_can_write_the_format(path):
+    expected = plait.load(path).run(FEEDS)[0].numpy()
+    np.testing.assert_array_equal(Editor(path).load().run(FEEDS)[0].numpy(), expected)
+
+
+def test_every_truncation_and_every_altered_byte_is_an_error(path):
+    whole = path.read_bytes()
+    with open(path, "r+b", buffering=0) as file:
+        for at, byte in enumerate(whole):
+            file.seek(at)
+            file.write(bytes([byte ^ 1 << at % 8]))
+            with pytest.raises(plait.Error, match="cannot load"):
+                plait.load(path)
+            file.seek(at)
+            file.write(bytes([byte]))
+        for size in reversed(range(len(whole))):
+            file.truncate(size)
+            with pytest.raises(plait.Error, match="truncated"):
+                plait.load(path)
+
+
+def test_an_altered_array_is_named(path):
+    editor = Editor(path)
+    editor.arrays["variable/weight"] = editor.arrays["variable/weight"].view(np.int32)
+    with pytest.raises(plait.Error, match='array "variable/weight" does not match its checksum'):
+        editor.load()
+
+
+def test_a_newer_version_is_refused_before_its_arrays(path):
+    editor = Editor(path)
+    editor.metadata["version"] = "2"
+    editor.arrays["of a new type"] = np.zeros(2, np.complex64)
+    with pytest.raises(plait.Error, match=r"version 2 .* use a newer Plait"):
+        editor.load()
+
+
+def test_other_files_are_told_apart(path):
+    plait.save_safetensors(path, {"x": random(2)})
+    with pytest.raises(plait.Error, match=r"a safetensors file, but not a \.plait file"):
+        plait.load(path)
+    plait.save_npy(path, random(2))
+    with pytest.raises(plait.Error, match=r"not a safetensors or \.plait file"):
+        plait.load(path)
+
+
+INTERNAL = """view update gather_in_range scatter_add checked_index prepared empty none positions contract
+    philox top_k_rows hamming_rows hamming_top_k max_pool max_pool_gradient gru_loop gru_loop_gradient"""
+
+
+def test_internal_operations_are_refused(path):
+    editor = Editor(path)
+    node = editor.node("flatten")
+    for node["operation"] in INTERNAL.split():
+        with pytest.raises(plait.Error, match=f'stores no operation named "{node["operation"]}"'):
+            editor.load()
+
+
+@pytest.mark.parametrize(
+    ("operation", "attributes", "message"),
+    [
+        ("pad", {"mode": "sideways"}, 'mode cannot be "sideways"'),
+        ("pad", {"mode": 9}, "expected a string"),
+        ("pad", {"begin": [0, 0, -1, 0]}, "cannot be negative"),
+        ("chunk", {"parts": 0}, "no part 1 of 0"),
+        ("chunk", {"part": 2}, "no part 2 of 2"),
+        ("chunk", {"index": 5}, 'no attribute "index"'),
+        ("chunk", {"axis": "operand"}, "expected an integer"),
+        ("argmax", {"axes": []}, "takes one axis"),
+        ("top_k", {"axis": "operand"}, "cannot take 2 operands"),
+        ("gru", {"reverse": True, "bidirectional": True}, "both reverse and bidirectional"),
+        ("convolution", {"groups": 0}, r"0 groups .*built at test_files_damaged\.py"),
+    ],
+)
+def test_attributes_are_checked(path, operation, attributes, message):
+    editor = Editor(path)
+    editor.node(operation)["attributes"].update(attributes)
+    with pytest.raises(plait.Error, match=message):
+        editor.load()
+
+
+@pytest.mark.parametrize(
+    ("operands", "message"),
+    [
+        ([], "cannot take 0 operands"),
+        ([[0, 0], None], "undefined"),
+        ([[0, 0], [0, 0]], "must be one number"),
+        ([[0, 0], [0, 1]], "no result of an earlier node"),
+        ([[0, 0], [20, 0]], "no result of an earlier node"),
+    ],
+)
+def test_operands_are_checked(path, operands, message):
+    editor = Editor(path)
+    editor.node("pad")["operands"] = operands
+    with pytest.raises(plait.Error, match=message):
+        editor.load()
+
+
+def test_rules_cannot_nest_without_end(path):
+    editor = Editor(path)
+    node = editor.node("custom_gradient")
+    parameters = node["rule"]["nodes"][:3]
+    for _ in range(40):
+        inner = {**node, "operands": [[2, 0], [2, 0]]}
+        node["rule"] = {"nodes": [*parameters, inner], "results": [[3, 0]]}
+    with pytest.raises(plait.Error, match="nest more than"):
+        editor.load()
+
+
+def places(value):
+    """Each container in a JSON value, with each of its keys."""
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places(value[key])
+
+
+def test_a_graph_with_any_one_value_changed_runs_or_is_an_error(path):
+    editor = Editor(path)
+    rng = np.random.default_rng(0)
+    replacements = [
+        None,
+        -1,
+        0,
+        1,
+        2,
+        3,
+        7,
+        2**63 - 1,
+        -(2**63),
+        0.5,
+        "operand",
+        "add",
+        "input",
+        [],
+        {},
+        True,
+    ]
+    outcomes = {"ran": 0, "refused": 0}
+    for _ in range(1500):
+        graph = copy.deepcopy(editor.graph)
+        spots = list(places(graph))
+        container, key = spots[rng.integers(len(spots))]
+        container[key] = replacements[rng.integers(len(replacements))]
+        try:
+            editor.load(graph).run(FEEDS)
+            outcomes["ran"] += 1
+        except plait.Error:
+            outcomes["refused"] += 1
+    assert min(outcomes.values()) > 50
