@@ -37,7 +37,7 @@ std::vector<Tensor> through_decomposition(const GraphRef& graph, const Node& nod
 std::vector<Tensor> backpropagate(const std::vector<Tensor>& outputs, const std::vector<Tensor>& seeds,
                                   const std::vector<Tensor>& inputs) {
   const GraphRef graph = Access::graph(outputs.at(0));
-  std::unordered_set<Value, ValueHash> varies;
+  ValueSet varies;
   int first_id = std::numeric_limits<int>::max();
   for (const Tensor& input : inputs) {
     if (!is_floating(input.dtype()) || node_of(input).is("none")) continue;

@@ -78,8 +78,8 @@ Source capture(const std::vector<Tensor>& outputs, const std::vector<Tensor>& up
 
 Program make_program(const Source& source, const Specialization& specialization, const Target& target,
                      const Evaluator& evaluate) {
-  Lowered lowered =
-      lower(specialize(source, specialization, evaluate), target, evaluate, specialization.bound_variables);
+  Lowered lowered = lower(specialize(source, specialization, target, evaluate), target, evaluate,
+                          specialization.bound_variables);
   std::vector<Preparation> prepared = extract_preparations(lowered, target);
   Program program = schedule(lowered, target);
   program.prepared = std::move(prepared);

@@ -27,7 +27,13 @@ struct Dataflow {
 
 /// Fixes shapes, reads deferred attributes, chooses training or evaluation, orders writes and expands
 /// gradients.
-Dataflow specialize(const Source& source, const Specialization& specialization, const Evaluator& evaluate);
+Dataflow specialize(const Source& source, const Specialization& specialization, const Target& target,
+                    const Evaluator& evaluate);
+
+using ValueSet = std::unordered_set<Value, ValueHash>;
+
+/// `result`, or the GELU, layer norm or attention that it completes. No value of `pinned` is bypassed.
+Tensor recognize(const Tensor& result, const ValueSet& pinned);
 
 /// The gradients of `outputs`, weighted by `seeds`, with respect to `inputs`. Undefined where there is none.
 std::vector<Tensor> backpropagate(const std::vector<Tensor>& outputs, const std::vector<Tensor>& seeds,

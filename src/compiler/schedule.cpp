@@ -12,7 +12,7 @@ using Role = Buffer::Role;
 
 /// Gives every result a computed value of its own, which can then live in the result's buffer.
 Dataflow with_distinct_results(Dataflow dataflow, const Target& target) {
-  std::unordered_set<Value, ValueHash> taken;
+  ValueSet taken;
   const auto make_distinct = [&](Value& value) {
     while (target.optimizes() && value.node->op->kind == OpKind::view &&
            window_of(*value.node).is_whole(value.node->inputs[0].type().size())) {

@@ -8,8 +8,16 @@ namespace {
 
 class Specializer final : Rewriter {
  public:
-  Specializer(const Source& source, const Specialization& specialization, const Evaluator& evaluate)
-      : source_(source), specialization_(specialization), evaluate_(evaluate), replay_(graph_) {
+  Specializer(const Source& source, const Specialization& specialization, const Target& target,
+              const Evaluator& evaluate)
+      : source_(source),
+        specialization_(specialization),
+        target_(target),
+        evaluate_(evaluate),
+        replay_(graph_) {
+    for (const Node& node : source.graph->nodes) {
+      if (node.is("gradients")) differentiated_.insert(node.inputs.begin() + 1, node.inputs.end());
+    }
     for (std::size_t i = 0; i < source.inputs.size(); ++i) {
       for (std::size_t axis = 0; const Dim& dim : source.inputs[i].type.shape) {
         if (dim.is_named()) lengths_[dim.name()] = specialization.shapes[i][axis];
@@ -87,11 +95,16 @@ class Specializer final : Rewriter {
   }
 
   Tensors translate(const Node& node) {
+    for (const Value& input : node.inputs) {
+      if (differentiated_.contains(input)) pinned_.insert(value_of(replay_[input]));
+    }
     if (node.is("input")) return translate_input(node);
     if (node.is("write")) return translate_write(node);
     if (node.is("identity") && node.inputs.size() > 1) return translate_ordering(node);
     if (source_.training && node.op->train) return translate_training(node);
-    return replay_.copy(node);
+    Tensors results = replay_.copy(node);
+    if (target_.optimizes() && results.size() == 1) return recognize(results[0], pinned_);
+    return results;
   }
 
   Tensors translate_input(const Node& node) {
@@ -165,18 +178,22 @@ class Specializer final : Rewriter {
 
   const Source& source_;
   const Specialization& specialization_;
+  const Target& target_;
   const Evaluator& evaluate_;
   GraphRef graph_ = std::make_shared<GraphData>();
   Replay replay_;
   std::map<std::string, int64_t> lengths_;
+  /// What gradients are asked of: in the source, and in the new graph.
+  ValueSet differentiated_, pinned_;
   std::map<int, Tensor> written_;  ///< By the variable's node.
   std::unordered_map<const Node*, Tensor> after_write_;
 };
 
 }  // namespace
 
-Dataflow specialize(const Source& source, const Specialization& specialization, const Evaluator& evaluate) {
-  return Specializer(source, specialization, evaluate).run();
+Dataflow specialize(const Source& source, const Specialization& specialization, const Target& target,
+                    const Evaluator& evaluate) {
+  return Specializer(source, specialization, target, evaluate).run();
 }
 
 Tensor write_through(const Tensor& base, const Tensor& destination, const Tensor& value) {

@@ -22,6 +22,8 @@
 //     Any integer type: a row is just `K * size_of(type)` bytes.
 // "hamming_top_k"  (a, b) {dtype, k, largest} -> distances [B,M,k], `i64` indices [B,M,k]
 //     Only made by `fuse_hamming_top_k`, and then it must be claimed.
+// "attention"  (q [B...,M,D], k [B...,D,N], v [B...,N,E], mask? [B...,M,N]) {scale, zeroes_nan} -> [B...,M,E]
+//     `softmax(q @ k * scale + mask) @ v`, with weights that are NaN made 0 if `zeroes_nan`. Any strides.
 // "max_pool", "max_pool_gradient": see `PoolGeometry`.
 // "gru_loop", "gru_loop_gradient": see `GruCell`.
 namespace plait::detail {

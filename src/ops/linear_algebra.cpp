@@ -88,6 +88,14 @@ Tensor decompose_matmul(const Call& call) {
   return contract(a, b, batch_rank, 1);
 }
 
+Tensor decompose_attention(const Call& call) {
+  Tensor scores = widened(matmul(call[0], call[1])) * call->real("scale");
+  if (call.has(3)) scores = scores + widened(call[3]);
+  Tensor weights = scores.softmax();
+  if (call->flag("zeroes_nan")) weights = where(is_nan(weights), 0, weights);
+  return matmul(weights.to(call[2]), call[2]);
+}
+
 }  // namespace
 
 Tensor detail::contract(const Tensor& a, const Tensor& b, int64_t batch_rank, int64_t depth_rank) {
@@ -114,6 +122,16 @@ OpTable detail::linear_algebra_ops() {
        .infer = infer_contract,
        .decompose = decompose_contract,
        .gradient = contract_gradient},
+      {.name = "attention",
+       .optional_from = 3,
+       .takes_strides = true,
+       .infer =
+           [](const Call& call) {
+             Dims shape = call.type(0).shape;
+             shape.back() = call.type(2).shape.back();
+             return TensorType{call.dtype(0), shape};
+           },
+       .decompose = decompose_attention},
       {.name = "matmul", .infer = infer_matmul, .decompose = decompose_matmul},
   };
 }

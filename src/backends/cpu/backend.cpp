@@ -16,6 +16,7 @@ std::unique_ptr<Task> make_task(const Step& step, int threads) {
     return make_contraction_task(*contraction, threads);
   const auto& call = std::get<CallStep>(step.work);
   const std::string_view name = call.op->name;
+  if (name == "attention") return make_attention_task(call, threads);
   if (name.starts_with("gru_loop")) return make_gru_task(call, threads);
   if (name.starts_with("hamming")) return make_hamming_task(call, threads);
   if (name.starts_with("max_pool")) return make_max_pool_task(call, threads);
@@ -114,6 +115,8 @@ class CpuBackend final : public Backend {
     const Node& node = call.node();
     if (node.is("hamming_rows") || node.is("hamming_top_k")) return call.type(0).size() != 0;
     if (call.size() == 0 || call.dtype(0) != f32) return false;
+    // A single query is two passes of dot products, which packing the keys would only slow.
+    if (node.is("attention")) return call.type(1).size() != 0 && call[0].dim(-2).size() > 1;
     if (is_pooling(node)) return fits_32_bits(PoolGeometry::of(node.attributes));
     // A few steps are faster unrolled: their weights are then packed once, not on every run.
     if (is_recurrent(node)) return call.result_type().sizes()[0] >= 4;

@@ -11,27 +11,17 @@ constexpr int64_t band_rows = 48;
 /// With several blocks of depth, the sums of this many rows wait in the second-level cache.
 constexpr int64_t most_waiting_rows = 8 * band_rows;
 
-Ints offsets_of(const Window& window) {
-  Ints offsets = {0};
-  for (std::size_t axis = 0; axis < window.shape.size(); ++axis) {
-    Ints finer;
-    finer.reserve(offsets.size() * window.shape[axis]);
-    for (const int64_t offset : offsets) {
-      for (int64_t i = 0; i < window.shape[axis]; ++i) finer.push_back(offset + i * window.strides[axis]);
-    }
-    offsets = std::move(finer);
-  }
-  return offsets;
-}
-
 /// The size of equal blocks, each a multiple of `unit`, that cut `length` into at most `count`.
-int64_t block_size(int64_t length, int64_t count, int64_t unit) { return round_up(ceil_div(length, count), unit); }
+int64_t block_size(int64_t length, int64_t count, int64_t unit) {
+  return round_up(ceil_div(length, count), unit);
+}
 
 class ContractionTask final : public Task {
  public:
   ContractionTask(const ContractionStep& step, int threads)
       : step_(step), a_rows_(offsets_of(step.a.free)), a_depth_(offsets_of(step.a.depth)) {
-    const auto work = static_cast<double>(step.batches() * std::max<int64_t>(step.rows(), 4) * round_up(step.columns(), gemm_.lanes));
+    const auto work = static_cast<double>(step.batches() * std::max<int64_t>(step.rows(), 4) *
+                                          round_up(step.columns(), gemm_.lanes));
     choose_threads(threads, work * static_cast<double>(step.depth() + 8) / (2 * gemm_.lanes));
     choose_packing();
     choose_blocks();
@@ -47,12 +37,17 @@ class ContractionTask final : public Task {
     }
     const Kernel& epilogue = step.epilogue;
     const Instruction& last = epilogue.instructions.back();
-    const bool only_stores = epilogue.instructions.size() == 2 && epilogue.accesses[last.access].strides[2] == 1;
+    const bool only_stores =
+        epilogue.instructions.size() == 2 && epilogue.accesses[last.access].strides[2] == 1;
     if (only_stores && step.columns() % gemm_.lanes == 0) return;
     // Rows that are a multiple of the cache's way size apart would evict each other.
     sum_stride_ = column_block_ + (column_block_ % 256 == 0 ? 16 : 0);
-    sum_scratch_ = reserve_for_each_thread((is_one_pass() ? band_rows : row_block_) * sum_stride_ * sizeof(float));
-    epilogue_.emplace(epilogue, Tiling{.row_axis = 1, .column_axis = 2, .shape = {band_rows, column_block_}, .product_stride = sum_stride_});
+    sum_scratch_ =
+        reserve_for_each_thread((is_one_pass() ? band_rows : row_block_) * sum_stride_ * sizeof(float));
+    epilogue_.emplace(epilogue, Tiling{.row_axis = 1,
+                                       .column_axis = 2,
+                                       .shape = {band_rows, column_block_},
+                                       .product_stride = sum_stride_});
     epilogue_scratch_ = reserve_for_each_thread(epilogue_->scratch_bytes());
   }
 
@@ -60,7 +55,8 @@ class ContractionTask final : public Task {
     const int64_t row_blocks = ceil_div(step_.rows(), row_block_);
     const int64_t blocks = row_blocks * ceil_div(step_.columns(), column_block_);
     parallel_for(threads(), step_.batches() * blocks, [&](int64_t task, int thread) {
-      run_block(frame, thread, task / blocks, task % row_blocks * row_block_, task % blocks / row_blocks * column_block_);
+      run_block(frame, thread, task / blocks, task % row_blocks * row_block_,
+                task % blocks / row_blocks * column_block_);
     });
   }
 
@@ -70,21 +66,26 @@ class ContractionTask final : public Task {
   void choose_packing() {
     const ContractionStep::Factor& b = step_.b;
     // Rows of `b` that lie far apart are worth gathering only when several strips will read them.
-    const bool is_readable = b.free.is_contiguous() && b.depth.shape.size() == 1 && step_.columns() % gemm_.lanes == 0;
-    packs_b_ = step_.packed_width == 0 && !(is_readable && (step_.rows() <= 2 * int64_t{strip_rows} || b.depth.strides[0] <= gemm_.panel_width));
+    const bool is_readable =
+        b.free.is_contiguous() && b.depth.shape.size() == 1 && step_.columns() % gemm_.lanes == 0;
+    packs_b_ = step_.packed_width == 0 && !(is_readable && (step_.rows() <= 2 * int64_t{strip_rows} ||
+                                                            b.depth.strides[0] <= gemm_.panel_width));
     // A transposed `a` costs a cache line for each step of depth, and long strides crowd them into few sets.
-    packs_a_ = step_.a.free.strides.back() == 1 && std::abs(step_.a.depth.strides.back()) >= 128 && step_.columns() > gemm_.panel_width;
+    packs_a_ = step_.a.free.strides.back() == 1 && std::abs(step_.a.depth.strides.back()) >= 128 &&
+               step_.columns() > gemm_.panel_width;
   }
 
   void choose_blocks() {
     const int64_t rows = step_.rows(), columns = step_.columns(), width = gemm_.panel_width;
     const int64_t room = l2_bytes() / 2 / int64_t{sizeof(float)};  // For a block of `b`.
     const int64_t deepest = packs_a_ ? 256 : std::min<int64_t>(1024, room / (2 * width));
-    depth_block_ = std::min(step_.depth(), block_size(step_.depth(), ceil_div(step_.depth(), deepest), gemm_.lanes));
+    depth_block_ =
+        std::min(step_.depth(), block_size(step_.depth(), ceil_div(step_.depth(), deepest), gemm_.lanes));
     const int64_t widest = std::clamp(room / depth_block_ / width * width, width, int64_t{256});
     int64_t column_blocks = ceil_div(columns, widest);
     int64_t row_blocks = is_one_pass() ? 1 : ceil_div(rows, most_waiting_rows);
-    // Cut further until the threads share evenly. Each cut of the rows reads `b` again, and each of the columns `a`.
+    // Cut further until the threads share evenly. Each cut of the rows reads `b` again, and each of the
+    // columns `a`.
     while (true) {
       row_block_ = block_size(rows, row_blocks, strip_rows);
       column_block_ = block_size(columns, column_blocks, width);
@@ -96,9 +97,11 @@ class ContractionTask final : public Task {
     }
   }
 
-  void run_block(const Frame& frame, int thread, int64_t batch, int64_t first_row, int64_t first_column) const {
+  void run_block(const Frame& frame, int thread, int64_t batch, int64_t first_row,
+                 int64_t first_column) const {
     const auto start_of = [&](const ContractionStep::Factor& factor) {
-      return reinterpret_cast<const float*>(frame.addresses[factor.buffer]) + factor.offset + factor.batch.position(batch);
+      return reinterpret_cast<const float*>(frame.addresses[factor.buffer]) + factor.offset +
+             factor.batch.position(batch);
     };
     const float* a = start_of(step_.a);
     const float* b = start_of(step_.b);
@@ -113,7 +116,8 @@ class ContractionTask final : public Task {
       product.accumulates = k != 0;
       if (packs_b_) {
         auto* panels = thread_scratch<float>(frame, thread, b_scratch_);
-        gemm_.pack({b, &b_depth_[k], &b_columns_[first_column]}, product.depth, product.columns, width, panels);
+        gemm_.pack({b, &b_depth_[k], &b_columns_[first_column]}, product.depth, product.columns, width,
+                   panels);
         product.b = panels;
         product.b_depth_stride = width;
         product.b_panel_stride = product.depth * width;
@@ -134,12 +138,14 @@ class ContractionTask final : public Task {
         if (!epilogue_) {
           const KernelAccess& result = step_.epilogue.accesses[0];
           product.c_stride = result.strides[1];
-          product.c = reinterpret_cast<float*>(frame.addresses[result.buffer]) + result.offset + batch * result.strides[0] + row * product.c_stride + first_column;
+          product.c = reinterpret_cast<float*>(frame.addresses[result.buffer]) + result.offset +
+                      batch * result.strides[0] + row * product.c_stride + first_column;
           gemm_.multiply(product);
           continue;
         }
         product.c_stride = sum_stride_;
-        product.c = thread_scratch<float>(frame, thread, sum_scratch_) + (is_one_pass() ? 0 : (row - first_row) * sum_stride_);
+        product.c = thread_scratch<float>(frame, thread, sum_scratch_) +
+                    (is_one_pass() ? 0 : (row - first_row) * sum_stride_);
         gemm_.multiply(product);
         if (k + product.depth < depth) continue;
         epilogue_->aim(slots, step_.epilogue, frame, std::array{batch, row, first_column});
@@ -163,6 +169,8 @@ class ContractionTask final : public Task {
 
 }  // namespace
 
-std::unique_ptr<Task> make_contraction_task(const ContractionStep& step, int threads) { return std::make_unique<ContractionTask>(step, threads); }
+std::unique_ptr<Task> make_contraction_task(const ContractionStep& step, int threads) {
+  return std::make_unique<ContractionTask>(step, threads);
+}
 
 }  // namespace plait::detail::cpu

@@ -20,16 +20,19 @@ constexpr int panel_vectors = vector_registers / 8;
 constexpr int64_t panel_width = int64_t{panel_vectors} * lanes;
 
 template <int rows, int vectors>
-HWY_FLATTEN void multiply_tile(const BlockProduct& product, const int64_t* row_offsets, const float* b, float* c) {
+HWY_FLATTEN void multiply_tile(const BlockProduct& product, const int64_t* row_offsets, const float* b,
+                               float* c) {
   Vector sums[rows][vectors];
   const float* a[rows];
   const int64_t c_stride = product.c_stride;
   unrolled<rows>([&](int i) {
     a[i] = product.a.data + row_offsets[i];
-    unrolled<vectors>([&](int64_t j) { sums[i][j] = product.accumulates ? load(c + i * c_stride + j * lanes) : splat(0); });
+    unrolled<vectors>(
+        [&](int64_t j) { sums[i][j] = product.accumulates ? load(c + i * c_stride + j * lanes) : splat(0); });
   });
   const int64_t b_stride = product.b_depth_stride;
-  for (const int64_t *offset = product.a.second, *end = offset + product.depth; offset != end; ++offset, b += b_stride) {
+  for (const int64_t *offset = product.a.second, *end = offset + product.depth; offset != end;
+       ++offset, b += b_stride) {
     Vector row[vectors];
     unrolled<vectors>([&](int64_t j) { row[j] = load(b + j * lanes); });
     unrolled<rows>([&](int i) {
@@ -37,7 +40,8 @@ HWY_FLATTEN void multiply_tile(const BlockProduct& product, const int64_t* row_o
       unrolled<vectors>([&](int j) { sums[i][j] = hn::MulAdd(factor, row[j], sums[i][j]); });
     });
   }
-  unrolled<rows>([&](int i) { unrolled<vectors>([&](int64_t j) { store(sums[i][j], c + i * c_stride + j * lanes); }); });
+  unrolled<rows>(
+      [&](int i) { unrolled<vectors>([&](int64_t j) { store(sums[i][j], c + i * c_stride + j * lanes); }); });
 }
 
 template <std::size_t... index>
@@ -47,15 +51,18 @@ constexpr auto tile_table(std::index_sequence<index...>) {
 
 /// A strip of `a` stays in the first-level cache while the panels of `b` stream past it from the second.
 void multiply(const BlockProduct& product) {
-  static constexpr auto tiles = tile_table(std::make_index_sequence<std::size_t{strip_rows} * panel_vectors>());
+  static constexpr auto tiles =
+      tile_table(std::make_index_sequence<std::size_t{strip_rows} * panel_vectors>());
   for (int64_t row = 0, rows = 0; row < product.rows; row += rows) {
     // The last two strips share their rows, since a very short one cannot keep the multipliers busy.
     const int64_t left = product.rows - row;
     rows = left <= strip_rows ? left : std::min<int64_t>(strip_rows, (left + 1) / 2);
     const float* panel = product.b;
-    for (int64_t column = 0; column < product.columns; column += panel_width, panel += product.b_panel_stride) {
+    for (int64_t column = 0; column < product.columns;
+         column += panel_width, panel += product.b_panel_stride) {
       const int64_t vectors = (std::min(product.columns - column, panel_width) + lanes - 1) / lanes;
-      tiles[(rows - 1) * panel_vectors + vectors - 1](product, product.a.first + row, panel, product.c + row * product.c_stride + column);
+      tiles[(rows - 1) * panel_vectors + vectors - 1](product, product.a.first + row, panel,
+                                                      product.c + row * product.c_stride + column);
     }
   }
 }
@@ -67,7 +74,8 @@ HWY_INLINE bool are_neighbours(const int64_t* offsets, int64_t count) {
 }
 
 /// Turns `lanes` columns, each of `lanes` neighbouring elements of the depth, into rows.
-HWY_INLINE void transpose_square(const float* source, const int64_t* column_offsets, int64_t columns, float* to, int64_t stride) {
+HWY_INLINE void transpose_square(const float* source, const int64_t* column_offsets, int64_t columns,
+                                 float* to, int64_t stride) {
   Vector rows[lanes];
   unrolled<lanes>([&](int i) { rows[i] = i < columns ? load(source + column_offsets[i]) : splat(0); });
 #if HWY_TARGET != HWY_SCALAR
@@ -84,14 +92,16 @@ HWY_INLINE void transpose_square(const float* source, const int64_t* column_offs
   unrolled<lanes>([&](int i) { store(rows[i], to + i * stride); });
 }
 
-HWY_FLATTEN void pack(const OffsetMatrix& source, int64_t depth, int64_t count, int64_t width, float* panels) {
+HWY_FLATTEN void pack(const OffsetMatrix& source, int64_t depth, int64_t count, int64_t width,
+                      float* panels) {
   if (are_neighbours(source.second, count)) {
     for (int64_t k = 0; k < depth; ++k) {
       const float* from = source.data + source.first[k] + source.second[0];
       for (int64_t first = 0; first < count; first += width) {
         float* to = panels + first * depth + k * width - first;
         for (int64_t column = first; column < std::min(count, first + width); column += lanes) {
-          store(column + lanes <= count ? load(from + column) : Partial(count - column).load(from + column), to + column);
+          store(column + lanes <= count ? load(from + column) : Partial(count - column).load(from + column),
+                to + column);
         }
       }
     }
@@ -104,9 +114,11 @@ HWY_FLATTEN void pack(const OffsetMatrix& source, int64_t depth, int64_t count, 
     float* to = panels + column / width * width * depth + column % width;
     int64_t k = 0;
     if (are_neighbours(offsets, columns)) {
-      for (const Partial partial(columns); k < depth; ++k) store(partial.load(source.data + source.first[k] + offsets[0]), to + k * width);
+      for (const Partial partial(columns); k < depth; ++k)
+        store(partial.load(source.data + source.first[k] + offsets[0]), to + k * width);
     }
-    for (; k < squared; k += lanes) transpose_square(source.data + source.first[k], offsets, columns, to + k * width, width);
+    for (; k < squared; k += lanes)
+      transpose_square(source.data + source.first[k], offsets, columns, to + k * width, width);
     for (; k < depth; ++k) {
       store(splat(0), to + k * width);
       for (int64_t i = 0; i < columns; ++i) to[k * width + i] = source.data[source.first[k] + offsets[i]];
@@ -121,6 +133,19 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace plait::detail::cpu {
+
+Ints offsets_of(const Window& window) {
+  Ints offsets = {0};
+  for (std::size_t axis = 0; axis < window.shape.size(); ++axis) {
+    Ints finer;
+    finer.reserve(offsets.size() * window.shape[axis]);
+    for (const int64_t offset : offsets) {
+      for (int64_t i = 0; i < window.shape[axis]; ++i) finer.push_back(offset + i * window.strides[axis]);
+    }
+    offsets = std::move(finer);
+  }
+  return offsets;
+}
 
 const Gemm& gemm() {
   static const Gemm chosen = PLAIT_SIMD_CHOICE(make_gemm)();

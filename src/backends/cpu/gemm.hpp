@@ -1,23 +1,24 @@
 #pragma once
 
-#include <cstdint>
+#include "core/window.hpp"
 
-// The inner loops of f32 matrix products. Every sum runs through the depth in order, so its bits do not depend on
-// how the product is cut into blocks.
+// The inner loops of f32 matrix products. Every sum runs through the depth in order, so its bits do not
+// depend on how the product is cut into blocks.
 namespace plait::detail::cpu {
-
-using std::int64_t;
 
 /// Rows that one pass over a panel multiplies. With the panel's width it fills the vector registers.
 inline constexpr int strip_rows = 6;
 
-/// A matrix anywhere in memory: element `(i, j)` is `data[first[i] + second[j]]`. Tables of offsets let one kernel
-/// read transposed matrices and the windows of a convolution in place.
+/// A matrix anywhere in memory: element `(i, j)` is `data[first[i] + second[j]]`. Tables of offsets let one
+/// kernel read transposed matrices and the windows of a convolution in place.
 struct OffsetMatrix {
   const float* data;
   const int64_t* first;
   const int64_t* second;
 };
+
+/// The table for the elements of a window, in row-major order.
+Ints offsets_of(const Window& window);
 
 /// `c = a @ b`, or `c += a @ b`.
 struct BlockProduct {
@@ -39,8 +40,8 @@ struct Gemm {
   int lanes;
   int panel_width;
   void (*multiply)(const BlockProduct& product);
-  /// Copies `source`, by depth and then by `count` columns, to `panels` as `[panel, depth, width]`. The last panel
-  /// is padded with zeros to a whole vector. `width` is a multiple of the vector's.
+  /// Copies `source`, by depth and then by `count` columns, to `panels` as `[panel, depth, width]`. The last
+  /// panel is padded with zeros to a whole vector. `width` is a multiple of the vector's.
   void (*pack)(const OffsetMatrix& source, int64_t depth, int64_t count, int64_t width, float* panels);
 };
 

@@ -78,6 +78,7 @@ class Task {
 // Each keeps a reference to its step.
 std::unique_ptr<Task> make_fused_task(const FusedStep& step, int threads);
 std::unique_ptr<Task> make_contraction_task(const ContractionStep& step, int threads);
+std::unique_ptr<Task> make_attention_task(const CallStep& step, int threads);
 std::unique_ptr<Task> make_gru_task(const CallStep& step, int threads);
 std::unique_ptr<Task> make_hamming_task(const CallStep& step, int threads);
 std::unique_ptr<Task> make_max_pool_task(const CallStep& step, int threads);

@@ -1,0 +1,114 @@
+"""GELU, layer norm and attention are found however they are spelled, and near misses are left alone."""
+
+import math
+
+import numpy as np
+import pytest
+from harness import compile_for
+
+import plait
+
+TANH_SCALE = math.sqrt(2 / math.pi)
+
+
+def run_beside_reference(device, build, *shapes, with_gradients=True):
+    """The CPU's plan for `build`, after checking its values and gradients on `device` against the reference."""
+    rng = np.random.default_rng(0)
+    feeds = {f"x{i}": rng.standard_normal(shape).astype("float32") for i, shape in enumerate(shapes)}
+    graph = plait.Graph()
+    inputs = [graph.input(name, "float32", array.shape) for name, array in feeds.items()]
+    result = build(*inputs)
+    outputs = [result, *plait.gradients(plait.sin(result).sum(), inputs)] if with_gradients else [result]
+    expected = plait.compile(outputs, device="reference").run(feeds)
+    for actual, wanted in zip(compile_for(device, outputs).run(feeds), expected, strict=True):
+        np.testing.assert_allclose(actual.numpy(), wanted.numpy(), rtol=1e-4, atol=2e-5)
+    return plait.compile([result]).specialize().text
+
+
+@pytest.mark.parametrize(
+    ("build", "found"),
+    [
+        (lambda x: x * (plait.erf(x / math.sqrt(2)) + 1) * 0.5, "= gelu "),
+        (lambda x: (0.5 * x) * (1 + plait.erf(x * math.sqrt(0.5))), "= gelu "),
+        (lambda x: x / 2 + x / 2 * plait.erf(x / math.sqrt(2)), "= gelu "),
+        (lambda x: 0.5 * x * (1 + plait.tanh(TANH_SCALE * (x + 0.044715 * x**3))), "= gelu_tanh "),
+        (lambda x: x * plait.sigmoid(2 * TANH_SCALE * x * (1 + 0.044715 * x * x)), "= gelu_tanh "),
+        (lambda x: x * (plait.erf(x / 1.41) + 1) * 0.5, "= erf "),
+        (lambda x: x * plait.sigmoid(1.702 * x), "= sigmoid "),
+    ],
+)
+def test_gelu(device, build, found):
+    assert found in run_beside_reference(device, build, (5, 37))
+
+
+def centred(x):
+    return x - x.mean(-1, True)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: centred(x) / plait.sqrt((centred(x) ** 2).mean(-1, True) + 1e-5),
+        lambda x: plait.rsqrt(1e-5 + x.variance(-1, True)) * centred(x),
+        lambda x: centred(x) * (1 / plait.sqrt(centred(x).square().mean(-1, True) + 1e-5)),
+    ],
+)
+def test_layer_norm(device, build):
+    def instructions(text):
+        return text.splitlines()[2:]
+
+    direct = run_beside_reference(device, plait.layer_norm, (6, 40))
+    assert instructions(run_beside_reference(device, build, (6, 40))) == instructions(direct)
+
+
+def test_statistics_over_different_axes_are_no_layer_norm(device):
+    run_beside_reference(device, lambda x: centred(x) / plait.sqrt(x.variance(0, True) + 1e-5), (6, 6))
+
+
+def heads(x):
+    return x.permute([0, 2, 1, 3])
+
+
+@pytest.mark.parametrize(
+    ("build", "shapes"),
+    [
+        (lambda q, k, v: (q @ k).softmax() @ v, [(5, 3), (3, 70), (70, 19)]),
+        (
+            lambda q, k, v, m: (heads(q) @ heads(k).transpose() / 4 + m).softmax() @ heads(v),
+            [(2, 31, 3, 16), (2, 33, 3, 16), (2, 33, 3, 16), (2, 1, 1, 33)],
+        ),
+        (
+            lambda q, k, v, m: (m.transpose() + 0.3 * (q @ k)).softmax() @ v,
+            [(4, 1, 9, 8), (3, 8, 130), (130, 65), (130, 9)],
+        ),
+    ],
+)
+def test_attention(device, build, shapes):
+    assert run_beside_reference(device, build, *shapes).count(": attention(") == 1
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_attention_with_a_wholly_masked_row(device, guarded):
+    def build(q, k, v):
+        mask = np.zeros((4, 20), "float32")
+        mask[1] = mask[2, 3:] = -np.inf
+        weights = (q @ k + q.graph.constant(mask)).softmax()
+        return (plait.where(plait.is_nan(weights), 0.0, weights) if guarded else weights) @ v
+
+    assert "attention(" in run_beside_reference(device, build, (4, 8), (8, 20), (20, 8), with_gradients=False)
+
+
+def test_a_tensor_that_a_gradient_is_asked_of_is_not_bypassed(device):
+    def build(q, k, v):
+        weights = (q @ k).softmax()
+        return plait.gradients((weights @ v).square().sum(), [weights])[0]
+
+    run_beside_reference(device, build, (4, 8), (8, 20), (20, 8), with_gradients=False)
+
+
+def test_attention_needs_memory_in_proportion_to_the_length():
+    graph = plait.Graph()
+    q, k, v = (graph.input(name, "float32", [2, "length", 32]) for name in "qkv")
+    executable = plait.compile([(q @ k.transpose()).softmax() @ v], threads=2)
+    small, large = (executable.specialize(dict.fromkeys("qkv", (2, n, 32))).arena_bytes for n in (500, 5000))
+    assert large <= 10 * small
