@@ -3,6 +3,7 @@ project(plait VERSION 0.1.0 LANGUAGES CXX)
 
 option(PLAIT_BUILD_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
 option(PLAIT_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(PLAIT_BUILD_CLI "Build the plait command" ${PROJECT_IS_TOP_LEVEL})
 option(PLAIT_BUILD_PYTHON "Build the Python module" OFF)
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -47,6 +48,10 @@ plait_embed_cuda_sources(plait)
 
 if(PLAIT_BUILD_TESTS)
   enable_testing()
+endif()
+
+if(PLAIT_BUILD_CLI)
+  add_subdirectory(cli)
 endif()
 
 if(PLAIT_BUILD_EXAMPLES)

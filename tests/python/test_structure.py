@@ -9,7 +9,7 @@ import plait
 
 ROOT = Path(__file__).parents[2]
 LAYERS = ["core", "ir", "ops", "compiler", "backends", "runtime"]
-FRONT_ENDS = ["src/nn", "python", "examples"]
+FRONT_ENDS = ["src/nn", "cli", "python", "examples"]
 
 
 def includes(folder):

@@ -1,0 +1,141 @@
+#include "options.hpp"
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+
+namespace plait::cli {
+namespace {
+
+std::int64_t parse_length(const std::string& text) {
+  std::int64_t length = -1;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, length).ptr != end || length < 0)
+    throw CLI::ValidationError("\"" + text + "\" is not a length");
+  return length;
+}
+
+std::vector<std::int64_t> parse_shape(const std::string& text) {
+  std::vector<std::int64_t> shape;
+  std::istringstream lengths(text);
+  for (std::string length; std::getline(lengths, length, ',');) shape.push_back(parse_length(length));
+  return shape;
+}
+
+/// A flag that takes NAME=VALUE and may be repeated.
+template <class Value, class Parse>
+void add_pairs(CLI::App& command, const std::string& flag, const std::string& form,
+               std::map<std::string, Value>& values, Parse parse, const std::string& help) {
+  const auto add = [=, &values](const std::vector<std::string>& pairs) {
+    for (const std::string& pair : pairs) {
+      const std::size_t sign = pair.find('=');
+      if (sign == std::string::npos)
+        throw CLI::ValidationError("expected " + form + ", got \"" + pair + "\"");
+      if (!values.emplace(pair.substr(0, sign), parse(pair.substr(sign + 1))).second)
+        throw CLI::ValidationError("\"" + pair.substr(0, sign) + "\" is given twice");
+    }
+  };
+  command.add_option_function<std::vector<std::string>>(flag, add, help)
+      ->type_name(form)
+      ->allow_extra_args(false);
+}
+
+CLI::Validator positive() { return CLI::Range(1e-9, 1e9, "POSITIVE"); }
+
+class Parser {
+ public:
+  Parser() {
+    app_.set_version_flag("--version", "plait " PLAIT_VERSION);
+    app_.require_subcommand(1);
+    app_.footer("Exit codes: 0 success, 1 failure, 2 wrong usage, 3 check found a difference.");
+
+    CLI::App& run = add_running("run", "Run a model once on .npy files");
+    run.add_option("-o,--output", options_.output, "Write each output as a .npy file in this folder")
+        ->type_name("FOLDER");
+
+    CLI::App& bench = with_shapes(add_running("bench", "Time a model"));
+    bench.add_option("--seconds", options_.seconds, "How long to keep running")
+        ->check(positive())
+        ->capture_default_str();
+    bench.add_option("--runs", options_.runs, "Run this many times instead")->check(positive());
+
+    CLI::App& profile = with_shapes(add_running("profile", "Time each step of a model's plan"));
+    profile.add_option("--runs", options_.runs, "Take the median of this many runs (10)")->check(positive());
+    profile.add_option("--trace", options_.trace, "Write a trace that opens in Perfetto")->type_name("FILE");
+    profile
+        .add_option("--peak-gflops", options_.peak_gflops,
+                    "The roofline's arithmetic rate, instead of measuring it")
+        ->check(positive());
+    profile
+        .add_option("--peak-gbps", options_.peak_gbps,
+                    "The roofline's gigabytes a second, instead of measuring them")
+        ->check(positive());
+
+    CLI::App& check = with_shapes(add_running("check", "Compare a device with the reference back end"));
+    check.add_option("--tolerance", options_.tolerance,
+                     "The largest error, as a fraction of a result's largest element");
+
+    CLI::App& inspect = with_shapes(add_running("inspect", "Show a model's inputs, outputs and plan"));
+    inspect.add_flag("--dot", options_.dot, "Print the graph in Graphviz's language instead");
+
+    CLI::App& pack = with_model(add("pack", "Write a model as one .plait file"));
+    pack.add_option("-o,--output", options_.output, "The file to write")->type_name("FILE")->required();
+    pack.add_flag("--trainable", options_.trainable, "Make parameters of an ONNX model's weights");
+
+    add("devices", "List the usable devices");
+  }
+
+  std::variant<Options, ExitCode> parse(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? succeeded : misused;
+    }
+    options_.command = app_.get_subcommands().front()->get_name();
+    return options_;
+  }
+
+ private:
+  CLI::App& add(const std::string& name, const std::string& help) {
+    CLI::App& command = *app_.add_subcommand(name, help);
+    command.add_flag("--json", options_.json, "Print JSON instead of text");
+    return command;
+  }
+
+  CLI::App& with_model(CLI::App& command) {
+    command.add_option("model", options_.model, "A .onnx or .plait file")->type_name("FILE")->required();
+    command.add_option("-e,--entry-point", options_.entry_point, "Which entry point of a .plait file")
+        ->type_name("NAME");
+    command
+        .add_option("--precision", options_.precision,
+                    "Compute an ONNX model's f32 work in this type, such as f16")
+        ->type_name("TYPE");
+    return command;
+  }
+
+  CLI::App& add_running(const std::string& name, const std::string& help) {
+    CLI::App& command = with_model(add(name, help));
+    command.add_option("-d,--device", options_.device, "cpu, cuda, cuda:N, auto or reference")
+        ->capture_default_str();
+    command.add_option("--threads", options_.threads, "The most CPU threads; 0 for every core");
+    add_pairs(command, "-i,--input", "NAME=FILE", options_.inputs, std::identity(),
+              "Feed an input from a .npy file");
+    return command;
+  }
+
+  CLI::App& with_shapes(CLI::App& command) {
+    add_pairs(command, "--dim", "NAME=N", options_.lengths, parse_length,
+              "The length of a named dimension (1)");
+    add_pairs(command, "--shape", "NAME=N,N,...", options_.shapes, parse_shape,
+              "The shape of an input that has no file");
+    return command;
+  }
+
+  CLI::App app_{"Runs, times, checks and converts .onnx and .plait models.", "plait"};
+  Options options_;
+};
+
+}  // namespace
+
+std::variant<Options, ExitCode> parse_options(int argc, char** argv) { return Parser().parse(argc, argv); }
+
+}  // namespace plait::cli
