@@ -108,7 +108,7 @@ class GpuBackend final : public Backend {
 
   std::optional<Tensors> rewrite(const Call& call,
                                  const std::function<bool(const Tensor&)>& /*is_weight*/) const override {
-    return call.node().is("top_k_rows") ? fuse_hamming_top_k(call) : std::nullopt;
+    return fuse_hamming_top_k(call);
   }
 
   bool fuses_epilogue(const ContractionStep& step) const override { return !suits_library(step); }

@@ -9,7 +9,6 @@ namespace {
 // `kernels/contraction.cu` explains the tiling.
 constexpr int64_t block_threads = 256;
 constexpr int64_t results_per_thread = 16;
-constexpr int64_t smallest_side = 8;
 constexpr int64_t largest_side = 64;
 /// Of one factor.
 constexpr int64_t stage_bytes = 16384;
@@ -25,22 +24,22 @@ struct Tiling {
 };
 
 Tiling choose_tiling(const ContractionStep& step, const Hardware& hardware) {
-  const auto side = [](int64_t length) {
-    return std::clamp(power_of_two_above(length), smallest_side, largest_side);
-  };
-  Tiling tiling{side(step.rows()), side(step.columns())};
+  // With tensor cores, a slice is at least one warp.
+  const Tiling least = is_half(step.dtype) ? Tiling{32, 16, 16} : Tiling{8, 8, 1};
+  Tiling tiling = {std::clamp(power_of_two_above(step.rows()), least.rows, largest_side),
+                   std::clamp(power_of_two_above(step.columns()), least.columns, largest_side)};
   // Smaller tiles reread more, but reach more processors.
   while (3 * tiling.blocks(step) < 2 * int64_t{hardware.processors} &&
-         std::max(tiling.rows, tiling.columns) > smallest_side) {
-    (tiling.rows >= tiling.columns ? tiling.rows : tiling.columns) /= 2;
+         (tiling.rows > least.rows || tiling.columns > least.columns)) {
+    (tiling.rows > least.rows && tiling.rows >= tiling.columns ? tiling.rows : tiling.columns) /= 2;
   }
   // A stage gives every thread something to load and to multiply.
   const int64_t slices = block_threads * results_per_thread / (tiling.rows * tiling.columns);
-  const int64_t shallowest =
-      std::max({slices, block_threads / std::min(tiling.rows, tiling.columns), int64_t{8}});
-  const int64_t widest =
+  const int64_t shallowest = std::max({std::max<int64_t>(slices, 2) * least.depth,
+                                       block_threads / std::min(tiling.rows, tiling.columns), int64_t{8}});
+  const int64_t line_bytes =
       bytes_in(compute_type(step.dtype)) * std::max({tiling.rows, tiling.columns, int64_t{16}});
-  const int64_t deepest = std::min(stage_bytes / widest, 16 * slices);
+  const int64_t deepest = std::min(stage_bytes / line_bytes, 16 * slices * least.depth);
   tiling.depth = std::max(shallowest, std::min(deepest, power_of_two_above(step.depth())));
   return tiling;
 }
@@ -81,8 +80,8 @@ KernelLaunch contraction_launch(const ContractionStep& step, const StepContext& 
            wide_type(step.dtype));
   writer.write_once(split_into_phases(step.epilogue, false).front().element_instructions, "valid");
   out.line("}};");
-  out.call(format("contract<{}, {}, {}, {}, {}, {}>", wide_type(step.dtype), block_threads, tiling.rows,
-                  tiling.columns, tiling.depth, stores_along_rows(step.epilogue)),
+  out.call(format("contract<{}, {}, {}, {}, {}>", block_threads, tiling.rows, tiling.columns, tiling.depth,
+                  stores_along_rows(step.epilogue)),
            {factor(step.a, step.dtype, out), factor(step.b, step.dtype, out), out.index(step.depth()),
             out.divisor(ceil_div(step.rows(), tiling.rows)),
             out.divisor(ceil_div(step.columns(), tiling.columns)), "epilogue"});
