@@ -1,7 +1,9 @@
 #include <map>
+#include <mutex>
 
 #include "backends/cuda/backend.hpp"
 #include "backends/cuda/gpu.hpp"
+#include "core/text.hpp"
 
 namespace plait::detail::cuda {
 namespace {

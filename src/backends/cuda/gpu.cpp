@@ -9,12 +9,13 @@ void synchronize() { check(driver_api().cuStreamSynchronize(thread_stream()), "f
 
 Gpu::Scope::Scope(const Gpu& gpu) {
   if (!gpu.can_run()) fail("{} only compiles kernels: it cannot hold arrays or run", gpu.name());
-  check(driver_api().cuCtxPushCurrent_v2(gpu.context_), "select the GPU");
+  // If this fails, as it does while the process ends, so does the call that needed it.
+  is_pushed_ = driver_api().cuCtxPushCurrent_v2(gpu.context_) == 0;
 }
 
 Gpu::Scope::~Scope() {
   Handle context = nullptr;
-  driver_api().cuCtxPopCurrent_v2(&context);
+  if (is_pushed_) driver_api().cuCtxPopCurrent_v2(&context);
 }
 
 Gpu::Gpu(std::string name, std::string description, Hardware hardware, Handle context,
@@ -65,7 +66,9 @@ std::byte* Gpu::allocate_block(std::size_t bytes) {
   return block;
 }
 
-// The driver finds the context from the address. It fails only when the process is ending.
-void Gpu::free_block(std::byte* block) noexcept { driver_api().cuMemFree_v2(block); }
+void Gpu::free_block(std::byte* block) noexcept {
+  const Scope scope(*this);
+  driver_api().cuMemFree_v2(block);
+}
 
 }  // namespace plait::detail::cuda

@@ -35,6 +35,9 @@ class Gpu final : public DeviceDriver {
     ~Scope();
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
+
+   private:
+    bool is_pushed_;
   };
 
   /// A null `context` makes a device that only compiles.

@@ -41,6 +41,10 @@ struct TeamShape {
     if (blocks() == 1) return Reach::block;
     return hardware.has_clusters() && blocks() <= max_cluster_blocks ? Reach::cluster : Reach::grid;
   }
+  int64_t resident_teams(const Hardware& hardware) const {
+    // Clusters cannot use the processors that are left over in each group of them.
+    return hardware.processors * (reach(hardware) == Reach::cluster ? 7 : 8) / 8 / blocks();
+  }
 };
 
 /// The fewest blocks whose registers hold the weights, or else as many as can be resident.
@@ -51,6 +55,17 @@ TeamShape choose_team(DType dtype, int64_t hidden, int64_t directions, const Har
     const bool is_too_many = team.blocks() * directions > hardware.processors;
     if (wider.weight_registers() > preferred_weight_registers && !is_too_many) break;
     team = wider;
+  }
+  return team;
+}
+
+/// Spreads a small team over more processors while `count` sequences leave them idle, which shortens a step.
+TeamShape spread(TeamShape team, int64_t count, int64_t directions, const Hardware& hardware) {
+  const int64_t most_teams = ceil_div(count, team.sequence_multiple()) * directions;
+  while (team.units > warp_size && 2 * team.weight_registers() > preferred_weight_registers) {
+    const TeamShape narrower = {team.dtype, team.hidden, team.units / 2};
+    if (narrower.reach(hardware) != Reach::cluster || most_teams > narrower.resident_teams(hardware)) break;
+    team = narrower;
   }
   return team;
 }
@@ -88,12 +103,11 @@ Launches loop_launches(const CallStep& step, const StepContext& context, const B
   const int64_t count = timeline.window.shape[1];
   const int64_t directions = recurrent.window.shape[0];
   const TeamShape team =
-      choose_team(recurrent.dtype, recurrent.window.shape[2], directions, context.hardware);
+      spread(choose_team(recurrent.dtype, recurrent.window.shape[2], directions, context.hardware), count,
+             directions, context.hardware);
   const Reach reach = team.reach(context.hardware);
 
-  // Clusters cannot use the processors that are left over in each group of them.
-  const int64_t processors = context.hardware.processors * (reach == Reach::cluster ? 7 : 8) / 8;
-  const int64_t resident_teams = std::max<int64_t>(processors / (team.blocks() * directions), 1);
+  const int64_t resident_teams = std::max<int64_t>(team.resident_teams(context.hardware) / directions, 1);
   const int64_t most_sequences =
       std::min<int64_t>(max_cells_per_thread * block_threads / team.units, is_half(team.dtype) ? 32 : 16);
   const int64_t waves = ceil_div(count, resident_teams * most_sequences);

@@ -104,10 +104,11 @@ bool suits_library(const ContractionStep& step) {
 bool is_library_product(const ContractionStep& step) { return suits_library(step) && matrices_of(step); }
 
 int64_t library_workspace_bytes(const ContractionStep& step) {
-  // Room to split the depth, which only a product with few results needs.
+  // Room to split the depth, which only a deep product with few results needs.
   constexpr int64_t mebibyte = 1 << 20;
   const int64_t results = step.epilogue.rows();
-  return results > mebibyte ? mebibyte : std::clamp(32 * results, mebibyte, 16 * mebibyte);
+  const int64_t parts = results > mebibyte ? 0 : std::min<int64_t>(step.depth() / 512, 16);
+  return std::clamp(parts * results * bytes_in(f32), mebibyte, 16 * mebibyte);
 }
 
 LibraryProduct::LibraryProduct(const Gpu& gpu, const ContractionStep& step, int scratch, bool allow_tf32)

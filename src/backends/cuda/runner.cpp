@@ -9,8 +9,6 @@ namespace {
 
 /// Callers tend to cycle through a few sets of arrays, and each set gets a graph that needs no update.
 constexpr std::size_t max_graphs = 4;
-/// A graph starts later than a kernel does, which only pays off from this many.
-constexpr std::size_t fewest_tasks_in_graph = 3;
 
 /// Where kernels report a failed check. See `Status` and `Failure` in `kernels/prelude.cu`.
 class FailureReport {
@@ -145,31 +143,26 @@ class TaskGraph {
   Owned instance_{nullptr, nullptr};
 };
 
-bool is_ordinary_kernel(const Task& task) {
-  const auto* launch = std::get_if<KernelLaunch>(&task.work);
-  return launch != nullptr && !launch->cooperative;
-}
-
 class GpuRunner final : public Runner {
  public:
   GpuRunner(const Gpu& gpu, std::span<const Task> tasks, std::span<const Check> checks)
-      : gpu_(gpu),
-        tasks_(tasks),
-        checks_(checks),
-        uses_graph_(tasks.size() >= fewest_tasks_in_graph ||
-                    !std::ranges::all_of(tasks, is_ordinary_kernel)) {
+      : gpu_(gpu), tasks_(tasks), checks_(checks) {
     const Gpu::Scope scope(gpu);
     if (!checks.empty()) report_.emplace();
   }
 
+  ~GpuRunner() override {
+    const Gpu::Scope scope(gpu_);
+    graphs_.clear();
+    report_.reset();
+  }
+
   void run(std::span<std::byte* const> buffers) override {
+    if (tasks_.empty()) return;
     const Gpu::Scope scope(gpu_);
     const Addresses addresses = {buffers, report_ ? report_->status() : nullptr};
-    if (uses_graph_) {
-      graph_at(addresses).start();
-    } else {
-      for (const Task& task : tasks_) parameters_.start(std::get<KernelLaunch>(task.work), addresses);
-    }
+    // Even a single kernel finishes sooner from a graph than from a direct launch.
+    graph_at(addresses).start();
     synchronize();
     if (report_) report_->throw_if_failed(checks_);
   }
@@ -197,9 +190,7 @@ class GpuRunner final : public Runner {
   const Gpu& gpu_;
   std::span<const Task> tasks_;
   std::span<const Check> checks_;
-  bool uses_graph_;
   std::optional<FailureReport> report_;
-  ParameterBlock parameters_;
   /// The most recently used first.
   std::list<TaskGraph> graphs_;
 };

@@ -1,8 +1,8 @@
 // A tiled product of two strided factors, with an epilogue. It serves the products that are too small for
 // cuBLASLt to pay off, and those whose indices span several axes, such as convolutions.
 //
-// A block computes `rows` by `columns` results, and each thread 16 of them. A small tile has more threads than
-// that needs, so they form slices that share the depth, and add up their sums at the end.
+// A block computes `rows` by `columns` results, and each thread 16 of them. A small tile has more threads
+// than that needs, so they form slices that share the depth, and add up their sums at the end.
 #pragma once
 
 #include "prelude.cu"
@@ -54,7 +54,8 @@ class Stage {
     }
     // Past the end it repeats the last row, whose results are dropped.
     UNROLL for (int i = 0; i < side_count; ++i) {
-      starts_[i] = factor.batch(batch) + factor.free(least(first + own_side_ + i * side_threads, factor.length - 1));
+      starts_[i] =
+          factor.batch(batch) + factor.free(least(first + own_side_ + i * side_threads, factor.length - 1));
     }
   }
 
@@ -82,14 +83,16 @@ class Stage {
   void load_fragment(int i, int k, u32 (&words)[4]) const {
     const int line = threadIdx.x % 8;
     const int quarter = threadIdx.x % warp_size / 8;
-    load_quarters<!is_depth_minor>(
-        at(i + quarter % 2 * 8 + (is_depth_minor ? line : 0), k + quarter / 2 * 8 + (is_depth_minor ? 0 : line)), words);
+    load_quarters<!is_depth_minor>(at(i + quarter % 2 * 8 + (is_depth_minor ? line : 0),
+                                      k + quarter / 2 * 8 + (is_depth_minor ? 0 : line)),
+                                   words);
   }
 
  private:
-  static constexpr int depth_threads = is_depth_minor        ? warp_size
-                                       : Factor::along_depth ? least(depth, threads / 4)
-                                                             : threads / least(side, greatest(warp_size, threads / depth));
+  static constexpr int depth_threads = is_depth_minor ? warp_size
+                                       : Factor::along_depth
+                                           ? least(depth, threads / 4)
+                                           : threads / least(side, greatest(warp_size, threads / depth));
   static constexpr int side_threads = threads / depth_threads;
   static constexpr int depth_count = depth / depth_threads;
   static constexpr int side_count = side / side_threads;
@@ -146,7 +149,8 @@ struct TensorSums {
   int column_of(int i, int j) const { return first_column + i % 2 * 8 + threadIdx.x % 4 * 2 + j % 2; }
 };
 
-template <int threads, int rows, int columns, int depth, bool stores_along_rows, class A, class B, class Epilogue>
+template <int threads, int rows, int columns, int depth, bool stores_along_rows, class A, class B,
+          class Epilogue>
 void contract(const A& a, const B& b, Index total_depth, Divisor row_tiles, Divisor column_tiles,
               const Epilogue& epilogue) {
   using T = typename A::Element;
@@ -176,13 +180,15 @@ void contract(const A& a, const B& b, Index total_depth, Divisor row_tiles, Divi
       a_stage.fetch(next, total_depth);
       b_stage.fetch(next, total_depth);
     }
-    UNROLL for (int k = 0; k < depth; k += slices * Sums::depth) own.add_products(a_stage, b_stage, k + slice * Sums::depth);
+    UNROLL for (int k = 0; k < depth; k += slices * Sums::depth)
+        own.add_products(a_stage, b_stage, k + slice * Sums::depth);
     __syncthreads();
   }
 
   // Passing the sums through shared memory joins the slices, and lets the epilogue run along memory.
   UNROLL for (int i = 0; i < 4; ++i) {
-    UNROLL for (int j = 0; j < 4; ++j) shared.sums[slice][own.row_of(i, j)][own.column_of(i, j)] = own.sums[i][j];
+    UNROLL for (int j = 0; j < 4; ++j) shared.sums[slice][own.row_of(i, j)][own.column_of(i, j)] =
+        own.sums[i][j];
   }
   __syncthreads();
   if (threadIdx.x >= rows * columns) return;

@@ -67,19 +67,27 @@ struct Cell {
     const Index sequence = least(wanted, shape.sequences - 1);
     const bool is_real = team.has(cell) && wanted == sequence && team.unit() < Plan::hidden;
     return {is_real, least(team.unit(), Plan::hidden - 1), sequence * shape.directions + team.direction(),
-            !is_real ? 0 : shape.lengths != nullptr ? Index(shape.lengths[sequence]) : shape.steps};
+            !is_real                   ? 0
+            : shape.lengths != nullptr ? Index(shape.lengths[sequence])
+                                       : shape.steps};
   }
 
   Index in_state() const { return row * Plan::hidden + unit; }
-  Index at(const GruShape& shape, Index t) const { return t * shape.sequences * shape.directions * Plan::hidden + in_state(); }
-  Index at(const GruShape& shape, Index t, int gate) const { return 3 * (at(shape, t) - unit) + gate * Plan::hidden + unit; }
+  Index at(const GruShape& shape, Index t) const {
+    return t * shape.sequences * shape.directions * Plan::hidden + in_state();
+  }
+  Index at(const GruShape& shape, Index t, int gate) const {
+    return 3 * (at(shape, t) - unit) + gate * Plan::hidden + unit;
+  }
 };
 
 #define FOR_EACH_CELL UNROLL for (int c = 0; c < count; ++c)
 
-template <class Plan, class T, class Bias, class Mask, class Output, class State, class Gates, class Candidate>
+template <class Plan, class T, class Bias, class Mask, class Output, class State, class Gates,
+          class Candidate>
 void gru_loop(GruShape shape, u8* scratch, const T* projected, const T* recurrent, const T* init_state,
-              Bias secondary_bias, Mask mask, Output output, State last_state, Gates gates, Candidate candidate) {
+              Bias secondary_bias, Mask mask, Output output, State last_state, Gates gates,
+              Candidate candidate) {
   constexpr int count = Team<Plan, false>::cells;
   constexpr int z_gate = Plan::update_gate, r_gate = 1 - z_gate;
   struct Inputs {
@@ -103,7 +111,8 @@ void gru_loop(GruShape shape, u8* scratch, const T* projected, const T* recurren
     Inputs next[count];
     const auto fetch = [&](Index t) {
       FOR_EACH_CELL {
-        UNROLL for (int gate = 0; gate < 3; ++gate) next[c].projected[gate] = projected[cells[c].at(shape, t, gate)];
+        UNROLL for (int gate = 0; gate < 3; ++gate) next[c].projected[gate] =
+            projected[cells[c].at(shape, t, gate)];
         next[c].mask = read(mask, cells[c].at(shape, t), 1);
       }
     };
@@ -134,11 +143,13 @@ void gru_loop(GruShape shape, u8* scratch, const T* projected, const T* recurren
       }
 
       FOR_EACH_CELL {
-        const f32 o = activate<Plan::output>(fma(Plan::reset_after ? r[c] : 1.0f, recurrence[c][0], widen(now[c].projected[2])));
+        const f32 o = activate<Plan::output>(
+            fma(Plan::reset_after ? r[c] : 1.0f, recurrence[c][0], widen(now[c].projected[2])));
         const bool is_active = t < cells[c].length;
         // Rounding the state makes a stream of single steps equal to one long run.
         if (is_active) {
-          state[c] = rounded<T>(Plan::flip_z ? fma(z[c], o, (1 - z[c]) * state[c]) : fma(z[c], state[c], (1 - z[c]) * o));
+          state[c] = rounded<T>(Plan::flip_z ? fma(z[c], o, (1 - z[c]) * state[c])
+                                             : fma(z[c], state[c], (1 - z[c]) * o));
         }
         if (!cells[c].is_real) continue;
         write(output, cells[c].at(shape, t), is_active ? state[c] : 0);
@@ -155,8 +166,8 @@ void gru_loop(GruShape shape, u8* scratch, const T* projected, const T* recurren
 template <class Plan, class T, class Candidate, class OutputGradient, class StateGradient, class Mask,
           class ProjectedGradient, class InitGradient>
 void gru_loop_gradient(GruShape shape, u8* scratch, const T* recurrent, const T* previous, const T* gates,
-                       Candidate candidate, OutputGradient output_gradient, StateGradient state_gradient, Mask mask,
-                       ProjectedGradient projected_gradient, InitGradient init_gradient) {
+                       Candidate candidate, OutputGradient output_gradient, StateGradient state_gradient,
+                       Mask mask, ProjectedGradient projected_gradient, InitGradient init_gradient) {
   constexpr int count = Team<Plan, true>::cells;
   constexpr int z_gate = Plan::update_gate, r_gate = 1 - z_gate;
   struct Inputs {
@@ -199,7 +210,8 @@ void gru_loop_gradient(GruShape shape, u8* scratch, const T* recurrent, const T*
       FOR_EACH_CELL {
         const f32 z = widen(now[c].gates[z_gate]), o = widen(now[c].gates[2]), p = widen(now[c].previous);
         const f32 total = carried[c] + widen(now[c].gradient);
-        before[c][z_gate] = if_active(c, back_through<Plan::update>(total * (Plan::flip_z ? o - p : p - o), z));
+        before[c][z_gate] =
+            if_active(c, back_through<Plan::update>(total * (Plan::flip_z ? o - p : p - o), z));
         before[c][2] = if_active(c, back_through<Plan::output>(total * (Plan::flip_z ? z : 1 - z), o));
         if (t < cells[c].length) carried[c] = total * (Plan::flip_z ? 1 - z : z);
       }
@@ -215,8 +227,9 @@ void gru_loop_gradient(GruShape shape, u8* scratch, const T* recurrent, const T*
       f32 sent[count][Plan::reset_after ? 3 : 2];
       FOR_EACH_CELL {
         const f32 r = widen(now[c].gates[r_gate]);
-        const f32 of_r = Plan::reset_after ? before[c][2] * widen(now[c].candidate)
-                                           : of_reset_state[c][0] * widen(now[c].previous) * widen(now[c].mask);
+        const f32 of_r = Plan::reset_after
+                             ? before[c][2] * widen(now[c].candidate)
+                             : of_reset_state[c][0] * widen(now[c].previous) * widen(now[c].mask);
         before[c][r_gate] = if_active(c, back_through<Plan::reset>(of_r, r));
         sent[c][0] = before[c][0];
         sent[c][1] = before[c][1];
@@ -225,10 +238,12 @@ void gru_loop_gradient(GruShape shape, u8* scratch, const T* recurrent, const T*
       team.template multiply<0, Plan::reset_after ? 3 : 2>(sent, of_seen);
 
       FOR_EACH_CELL {
-        if (!Plan::reset_after) of_seen[c][0] = fma(of_reset_state[c][0], widen(now[c].gates[r_gate]), of_seen[c][0]);
+        if (!Plan::reset_after)
+          of_seen[c][0] = fma(of_reset_state[c][0], widen(now[c].gates[r_gate]), of_seen[c][0]);
         carried[c] += if_active(c, of_seen[c][0] * widen(now[c].mask));
         if (!cells[c].is_real) continue;
-        UNROLL for (int gate = 0; gate < 3; ++gate) write(projected_gradient, cells[c].at(shape, t, gate), before[c][gate]);
+        UNROLL for (int gate = 0; gate < 3; ++gate)
+            write(projected_gradient, cells[c].at(shape, t, gate), before[c][gate]);
       }
     }
     FOR_EACH_CELL if (cells[c].is_real) write(init_gradient, cells[c].in_state(), carried[c]);

@@ -1,9 +1,9 @@
 // The recurrent products of a GRU, by a team of blocks that stays resident for the whole time loop.
 //
-// A team runs `sequences` sequences of one direction. Each of its `blocks` owns `units` hidden units and holds
-// their weights, in registers if they fit. A cell is one unit of one sequence, and has one thread that does its
-// elementwise work. For a product, every cell sends its value to the whole team; the block's threads then share
-// out the depth in `slices`, and pass their sums back to the cells through shared memory.
+// A team runs `sequences` sequences of one direction. Each of its `blocks` owns `units` hidden units and
+// holds their weights, in registers if they fit. A cell is one unit of one sequence, and has one thread that
+// does its elementwise work. For a product, every cell sends its value to the whole team; the block's threads
+// then share out the depth in `slices`, and pass their sums back to the cells through shared memory.
 //
 // `Plan` gives the type `T`, those constants, `hidden`, `slice_depth`, `threads`, `resident` and `reach`.
 #pragma once
@@ -14,8 +14,8 @@
 /// How far values have to travel between the cells of a team.
 enum class Reach { block, cluster, grid };
 
-/// The values that a team exchanges. It alternates between two buffers, so that a block may send the next values
-/// while a slower one still reads the last.
+/// The values that a team exchanges. It alternates between two buffers, so that a block may send the next
+/// values while a slower one still reads the last.
 template <class Plan, int slots>
 class Mailbox {
   using T = typename Plan::T;
@@ -45,8 +45,8 @@ class Mailbox {
     if constexpr (Plan::reach != Reach::cluster) {
       *place = value;
     } else {
-      // A store that signals the receiver is several times faster than a cluster barrier. Lanes gather 16
-      // bytes, and each sends them to other blocks.
+      // These stores signal the receiver, so no barrier has to wait for a step's results to reach memory.
+      // Lanes gather 16 bytes, and each sends them to other blocks.
       constexpr int group = 16 / sizeof(T);
       const int member = threadIdx.x % group;
       static_assert(Plan::units % warp_size == 0, "whole warps must send");
@@ -56,9 +56,12 @@ class Mailbox {
       UNROLL for (int i = 0; i < 4; ++i) words[i] = __shfl_sync(all_lanes, own, i * group / 4, group);
       UNROLL for (int first = 0; first < Plan::blocks; first += group) {
         if (const int block = first + member; block < Plan::blocks) {
-          asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];"
-                       ::"r"(in_block(address(place - member), block)), "r"(words[0]), "r"(words[1]), "r"(words[2]),
-                       "r"(words[3]), "r"(in_block(barrier(round_ % 2), block)) : "memory");
+          asm volatile(
+              "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, "
+              "[%5];" ::"r"(in_block(address(place - member), block)),
+              "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]),
+              "r"(in_block(barrier(round_ % 2), block))
+              : "memory");
         }
       }
     }
@@ -66,20 +69,23 @@ class Mailbox {
 
   /// Waits until the whole team has sent `count` slots.
   const T* receive(int count) {
+    __syncthreads();
     if constexpr (Plan::reach == Reach::cluster) {
       const u32 bytes = count * Plan::sequences * Plan::blocks * Plan::units * sizeof(T);
       if (threadIdx.x == 0) {
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier(round_ % 2)), "r"(bytes) : "memory");
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier(round_ % 2)),
+                     "r"(bytes)
+                     : "memory");
       }
       for (u32 is_done = 0; is_done == 0;) {
-        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                     : "=r"(is_done) : "r"(barrier(round_ % 2)), "r"(round_ / 2 % 2) : "memory");
+        asm volatile(
+            "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+            : "=r"(is_done)
+            : "r"(barrier(round_ % 2)), "r"(round_ / 2 % 2)
+            : "memory");
       }
       __syncwarp();
-    } else {
-      __syncthreads();
-    }
-    if constexpr (Plan::reach == Reach::grid) {
+    } else if constexpr (Plan::reach == Reach::grid) {
       if (threadIdx.x == 0) {
         asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(arrivals_) : "memory");
         u32 seen;
@@ -250,7 +256,8 @@ class Team {
       UNROLL for (int output = 0; output < outputs; ++output) {
         products[cell][output] = 0;
         UNROLL for (int slice = 0; slice < Plan::slices; ++slice) {
-          if (has(cell)) products[cell][output] += sum_at(output, slice, sequence(cell), threadIdx.x % Plan::units);
+          if (has(cell))
+            products[cell][output] += sum_at(output, slice, sequence(cell), threadIdx.x % Plan::units);
         }
       }
     }
@@ -288,7 +295,8 @@ class Team {
         if (backward && gate + 1 < gates) {
           own[gates - 1][i] += own[gate][i];
         } else {
-          sum_at(backward ? 0 : gate, tile_.slice, first_sequence + tile_.sequence_of(i), tile_.unit_of(i)) = own[gate][i];
+          sum_at(backward ? 0 : gate, tile_.slice, first_sequence + tile_.sequence_of(i), tile_.unit_of(i)) =
+              own[gate][i];
         }
       }
     }

@@ -7,7 +7,7 @@
 /// The distances from each query as the rows of a top-k. They are computed on demand, never stored.
 template <class Result, bool largest_, class Word, int words>
 struct DistanceRows {
-  using Key = Choose<8 * sizeof(Word) * words < 65536, u16, u32>;
+  using Key = Choose < 8 * sizeof(Word) * words<65536, u16, u32>;
   static constexpr bool largest = largest_;
   static constexpr int bytes = sizeof(Word) * words;
   static constexpr int key_bits = [] {
@@ -61,7 +61,8 @@ void all_distances(const Rows& rows, Index total, Divisor codes, Divisor groups)
   const Index first = groups.split(batch) * group;
   const Index queries = rows.batch_rows.length;
   u32 distances[group];
-  UNROLL for (int q = 0; q < group; ++q) distances[q] = rows.distance(batch * queries + least(first + q, queries - 1), i);
+  UNROLL for (int q = 0; q < group; ++q) distances[q] =
+      rows.distance(batch * queries + least(first + q, queries - 1), i);
   UNROLL for (int q = 0; q < group; ++q) {
     if (first + q < queries) rows.values[(batch * queries + first + q) * rows.length + i] = distances[q];
   }
@@ -84,8 +85,8 @@ uint2 load_piece(const Word* row, int piece) {
 }
 
 /// `best_of_chunks` on the tensor cores. A warp holds `tiles` of 16 queries in registers and passes over one
-/// chunk of codes, using `distance = |q| + |d| - 2 * |q & d|`. The key of a nearest search is the distance from
-/// the complement of the query. The launch covers whole batches of `batch_rows` rows, or a part of one.
+/// chunk of codes, using `distance = |q| + |d| - 2 * |q & d|`. The key of a nearest search is the distance
+/// from the complement of the query. The launch covers whole batches of `batch_rows` rows, or a part of one.
 template <int tiles, int chunk, class Rows>
 void best_distances_of_chunks(const Rows& rows, Index first_row, Index batch_rows, Divisor groups,
                               Divisor chunk_blocks, typename Rows::Key* best_keys) {
@@ -100,7 +101,8 @@ void best_distances_of_chunks(const Rows& rows, Index first_row, Index batch_row
 
   u32 queries[tiles][steps][4];
   UNROLL for (int half = 0; half < 2 * tiles; ++half) {
-    const auto* query = rows.query(first_row + batch * batch_rows + least(first_query + 8 * half, batch_rows - 1));
+    const auto* query =
+        rows.query(first_row + batch * batch_rows + least(first_query + 8 * half, batch_rows - 1));
     UNROLL for (int step = 0; step < steps; ++step) {
       const uint2 bits = load_piece<Rows::bytes, !Rows::largest>(query, 4 * step + piece);
       queries[half / 2][step][half % 2] = bits.x;
@@ -118,12 +120,14 @@ void best_distances_of_chunks(const Rows& rows, Index first_row, Index batch_row
     uint2 code[steps];
     int weights[4] = {};
     UNROLL for (int step = 0; step < steps; ++step) {
-      code[step] = load_piece<Rows::bytes, false>(codes + i * Index(Rows::bytes / sizeof(*codes)), 4 * step + piece);
+      code[step] =
+          load_piece<Rows::bytes, false>(codes + i * Index(Rows::bytes / sizeof(*codes)), 4 * step + piece);
       count_common_bits(weights, ones, code[step]);
     }
     UNROLL for (int tile = 0; tile < tiles; ++tile) {
       int common[4] = {};
-      UNROLL for (int step = 0; step < steps; ++step) count_common_bits(common, queries[tile][step], code[step]);
+      UNROLL for (int step = 0; step < steps; ++step)
+          count_common_bits(common, queries[tile][step], code[step]);
       UNROLL for (int half = 0; half < 2; ++half) {
         best[2 * tile + half] = __vimax3_s32(best[2 * tile + half], weights[0] - 2 * common[2 * half],
                                              weights[1] - 2 * common[2 * half + 1]);

@@ -115,7 +115,10 @@ To convert(From value) {
   } else if constexpr (!is_floating<To> && is_floating<From>) {
     constexpr To highest = To(~0ull >> (64 - 8 * sizeof(To) + is_signed<To>));
     constexpr To lowest = To(~highest);
-    return value != value ? To(0) : value <= From(lowest) ? lowest : value >= From(highest) ? highest : To(value);
+    return value != value           ? To(0)
+           : value <= From(lowest)  ? lowest
+           : value >= From(highest) ? highest
+                                    : To(value);
   } else {
     return To(value);
   }

@@ -4,11 +4,11 @@
 #include "prelude.cu"
 
 /// One axis of the geometry. It is known when the kernel is compiled, so unused axes cost nothing.
-template <Index input_, Index output_, Index kernel_, Index stride_, Index dilation_, Index before_, i64 weight_>
+template <Index input_, Index output_, Index kernel_, Index stride_, Index dilation_, Index before_,
+          Index weight_>
 struct PoolAxis {
-  static constexpr Index input = input_, output = output_, kernel = kernel_, stride = stride_, dilation = dilation_,
-                         before = before_;
-  static constexpr i64 weight = weight_;
+  static constexpr Index input = input_, output = output_, kernel = kernel_, stride = stride_,
+                         dilation = dilation_, before = before_, weight = weight_;
   /// From a window's first element to its last.
   static constexpr Index reach = (kernel - 1) * dilation;
   static constexpr bool is_padded = before > 0 || (output - 1) * stride + reach >= input;
@@ -23,9 +23,8 @@ inline Index split(Index& value, Index length) {
 
 /// An element of a window.
 struct Tap {
-  /// In the input. For padding it is that of a nearby element, so that loading needs no branch.
   Index position;
-  i64 index;
+  Index index;
   bool is_inside;
 };
 
@@ -33,7 +32,7 @@ template <bool local, class... Axes>
 struct Pool {
   static constexpr int rank = sizeof...(Axes);
 
-  /// Visits the elements of the window at `output` in order.
+  /// Visits the elements of the window at `output`, last first.
   template <class Visit>
   static void for_each_tap(Index output, const Visit& visit) {
     constexpr Index lengths[] = {Axes::output...};
@@ -42,25 +41,26 @@ struct Pool {
     taps<Axes...>(at, {output, 0, true}, visit);
   }
 
-  /// Visits, in order, each window over the `lanes` elements from `input` on. `visit` gets the window's
-  /// position, the lane, the index that names that element in it, and whether it is in it at all.
+  /// Visits, in order, each window over the `run`-th run of `lanes` input elements, once for each lane. The
+  /// tap has the window's position, which is always in range, and the index that names that element in it.
   template <int lanes, class Visit>
-  static void for_each_window(Index input, const Visit& visit) {
+  static void for_each_window(Index run, const Visit& visit) {
     constexpr Index lengths[] = {Axes::input...};
     Index at[rank];
-    UNROLL for (int axis = rank - 1; axis >= 0; --axis) at[axis] = split(input, lengths[axis]);
-    windows<lanes, Axes...>(at, {input, 0, true}, visit);
+    at[rank - 1] = lanes * split(run, lengths[rank - 1] / lanes);
+    UNROLL for (int axis = rank - 2; axis >= 0; --axis) at[axis] = split(run, lengths[axis]);
+    windows<lanes, Axes...>(at, {run, 0, true}, visit);
   }
 
  private:
   template <class Axis, class... Faster, class Visit>
   static void taps(const Index* at, Tap outer, const Visit& visit) {
 #pragma unroll Axis::unrolled
-    for (Index k = 0; k < Axis::kernel; ++k) {
+    for (Index k = Axis::kernel - 1; k >= 0; --k) {
       const Index x = *at * Axis::stride - Axis::before + k * Axis::dilation;
-      const Index nearest = Axis::is_padded ? least(greatest<Index>(x, 0), Axis::input - 1) : x;
-      const Tap tap = {outer.position * Axis::input + nearest, outer.index + Axis::weight * (local ? k : x),
-                       outer.is_inside && nearest == x};
+      const bool is_inside = !Axis::is_padded || (x >= 0 && x < Axis::input);
+      const Tap tap = {outer.position * Axis::input + x, outer.index + Axis::weight * (local ? k : x),
+                       outer.is_inside && is_inside};
       if constexpr (sizeof...(Faster) == 0) {
         visit(tap);
       } else {
@@ -74,13 +74,14 @@ struct Pool {
     constexpr int width = sizeof...(Faster) == 0 ? lanes : 1;
     constexpr Index count = (Axis::reach + width - 1) / Axis::stride + 1;
     constexpr int unrolled = count <= 8 ? count : 1;
-    const Index last = (*at + width - 1 + Axis::before) / Axis::stride;
+    Index last = *at + width - 1 + Axis::before;
+    const Index phase = split(last, Axis::stride);
 #pragma unroll unrolled
     for (Index earlier = count - 1; earlier >= 0; --earlier) {
       const Index window = last - earlier;
       const Index nearest = least(greatest<Index>(window, 0), Axis::output - 1);
       UNROLL for (int lane = 0; lane < width; ++lane) {
-        const Index offset = *at + lane + Axis::before - window * Axis::stride;
+        const Index offset = phase + earlier * Axis::stride + lane - (width - 1);
         const bool is_tap = offset >= 0 && offset <= Axis::reach && offset % Axis::dilation == 0;
         const Tap tap = {outer.position * Axis::output + nearest,
                          outer.index + Axis::weight * (local ? offset / Axis::dilation : *at + lane),
@@ -98,17 +99,15 @@ struct Pool {
 inline Index thread_position() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 template <class Geometry, class T, class Position>
-void max_pool(Index outputs, const T* x, T* values, Position* indices) {
+void max_pool(Index outputs, Wide<T> lowest, const T* x, T* values, Position* indices) {
   const Index output = thread_position();
   if (output >= outputs) return;
-  Wide<T> best = 0;
-  i64 winner = 0;
-  bool is_first = true;
+  Wide<T> best = lowest;
+  Index winner = 0;
   Geometry::for_each_tap(output, [&](const Tap& tap) {
-    const Wide<T> value = widen(x[tap.position]);
-    // The first NaN wins, and so does the first of equals.
-    if (tap.is_inside && (is_first || (!(value <= best) && best == best))) best = value, winner = tap.index;
-    is_first = is_first && !tap.is_inside;
+    const Wide<T> value = tap.is_inside ? widen(x[tap.position]) : lowest;
+    // Going backward, this lets the first NaN win, or else the first of equals.
+    if (tap.is_inside & ((value >= best) | (value != value))) best = value, winner = tap.index;
   });
   if (values != nullptr) values[output] = convert<T>(best);
   if (indices != nullptr) indices[output] = winner;
@@ -126,16 +125,16 @@ void check_pool_indices(Index outputs, const Position* indices, Status* status, 
 
 /// Each input element gathers from the windows over it, which needs no atomics and fixes the order.
 template <class Geometry, int lanes, class T, class Position>
-void max_pool_gradient(Index inputs, const T* gradient, const Position* indices, T* result) {
-  const Index first = thread_position() * lanes;
-  if (first >= inputs) return;
+void max_pool_gradient(Index runs, const T* gradient, const Position* indices, T* result) {
+  const Index run = thread_position();
+  if (run >= runs) return;
   Wide<T> sums[lanes] = {};
-  Geometry::template for_each_window<lanes>(first, [&](const Tap& tap, int lane) {
-    const i64 index = indices[tap.position];
+  Geometry::template for_each_window<lanes>(run, [&](const Tap& tap, int lane) {
+    const Index index = indices[tap.position];
     const Wide<T> value = widen(gradient[tap.position]);
     sums[lane] += tap.is_inside & (index == tap.index) ? value : 0;
   });
   Pack<T, lanes> pack;
   UNROLL for (int lane = 0; lane < lanes; ++lane) pack.lanes[lane] = convert<T>(sums[lane]);
-  store(result + first, pack);
+  store(result + run * lanes, pack);
 }

@@ -18,8 +18,8 @@ struct ScatterShape {
 
 /// A thread owns a part for one (p, q).
 template <class T>
-void scatter_by_thread(Wide<T>* sums, Strided<i64> indices, Strided<T> updates, ScatterShape shape, Divisor parts,
-                       Divisor columns) {
+void scatter_by_thread(Wide<T>* sums, Strided<i64> indices, Strided<T> updates, ScatterShape shape,
+                       Divisor parts, Divisor columns) {
   Index p = Index(blockIdx.x) * blockDim.x + threadIdx.x;
   if (p >= shape.owners) return;
   const Index q = columns.split(p);
@@ -34,8 +34,8 @@ void scatter_by_thread(Wide<T>* sums, Strided<i64> indices, Strided<T> updates, 
 
 /// For indices that do not depend on q. A warp owns a part for 32 values of q, and tests 32 indices at once.
 template <class T>
-void scatter_by_warp(Wide<T>* sums, Strided<i64> indices, Strided<T> updates, ScatterShape shape, Divisor parts,
-                     Divisor columns) {
+void scatter_by_warp(Wide<T>* sums, Strided<i64> indices, Strided<T> updates, ScatterShape shape,
+                     Divisor parts, Divisor columns) {
   const int lane = threadIdx.x % warp_size;
   Index p = Index(blockIdx.x) * (blockDim.x / warp_size) + threadIdx.x / warp_size;
   if (p >= shape.owners) return;
@@ -47,7 +47,8 @@ void scatter_by_warp(Wide<T>* sums, Strided<i64> indices, Strided<T> updates, Sc
     for (; hits != 0; hits &= hits - 1) {
       const int source = __ffs(hits) - 1;
       const Index index = __shfl_sync(all_lanes, own, source);
-      if (q < shape.inner) sums[(p * shape.length + index) * shape.inner + q] += widen(updates(p, start + source, q));
+      if (q < shape.inner)
+        sums[(p * shape.length + index) * shape.inner + q] += widen(updates(p, start + source, q));
     }
   }
 }

@@ -19,10 +19,11 @@ inline void count_common_bits(int (&sums)[4], const u32 (&a)[4], uint2 b) {
 /// The depth is 16 elements.
 template <class Half>
 void multiply_halves(f32 (&sums)[4], const u32 (&a)[4], uint2 b) {
-#define MULTIPLY(type)                                                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, " \
-      "{%0,%1,%2,%3};"                                                                                      \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                          \
+#define MULTIPLY(type)                                             \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "               \
+      "{%0,%1,%2,%3};"                                             \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y))
   if constexpr (is_same<Half, f16>) {
     MULTIPLY("f16");
@@ -36,10 +37,10 @@ void multiply_halves(f32 (&sums)[4], const u32 (&a)[4], uint2 b) {
 /// line of one matrix.
 template <bool transposed>
 void load_quarters(const void* line, u32 (&words)[4]) {
-#define LOAD(suffix)                                                                  \
+#define LOAD(suffix)                                                                     \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])       \
-               : "r"(u32(__cvta_generic_to_shared(line)))                             \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])          \
+               : "r"(u32(__cvta_generic_to_shared(line)))                                \
                : "memory")
   if constexpr (transposed) {
     LOAD(".trans");

@@ -99,7 +99,8 @@ void top_k_by_warp(const Rows& rows, Index row_count) {
 
 /// The first pass over long rows: the best key of each chunk of `team * loads * Rows::lanes` elements.
 template <int team, int loads, class Rows>
-void best_of_chunks(const Rows& rows, Index first_row, Index total, Divisor chunks, typename Rows::Key* best_keys) {
+void best_of_chunks(const Rows& rows, Index first_row, Index total, Divisor chunks,
+                    typename Rows::Key* best_keys) {
   const Index slot = Index(blockIdx.x) * (blockDim.x / team) + threadIdx.x / team;
   Index row = least(slot, total - 1);
   const Index first = chunks.split(row) * (team * loads * Rows::lanes) + threadIdx.x % team * Rows::lanes;
@@ -110,20 +111,24 @@ void best_of_chunks(const Rows& rows, Index first_row, Index total, Divisor chun
   }
   Wide<typename Rows::Key> best = 0;
   UNROLL for (int i = 0; i < loads; ++i) {
-    UNROLL for (int lane = 0; lane < Rows::lanes; ++lane) best = greatest<decltype(best)>(best, packs[i].lanes[lane]);
+    UNROLL for (int lane = 0; lane < Rows::lanes; ++lane) best =
+        greatest<decltype(best)>(best, packs[i].lanes[lane]);
   }
   best = fold_threads<1, team, warp_size>(best, fold::maximum{});
   if (slot < total && threadIdx.x % team == 0) best_keys[slot] = best;
 }
 
-/// A block's bitonic sort, largest first, of `count` entries in shared memory that has room for a power of two.
+/// A block's bitonic sort, largest first, of `count` entries in shared memory that has room for a power of
+/// two.
 template <class Entry>
 void sort_entries(Entry* entries, int count) {
   const int padded = count <= 1 ? 1 : 1 << (32 - __clz(count - 1));
+#pragma unroll 1
   for (int i = count + threadIdx.x; i < padded; i += blockDim.x) entries[i] = 0;
   __syncthreads();
   for (int run = 2; run <= padded; run *= 2) {
     for (int distance = run / 2; distance > 0; distance /= 2) {
+#pragma unroll 1
       for (int pair = threadIdx.x; pair < padded / 2; pair += blockDim.x) {
         const int low = 2 * pair - (pair & (distance - 1));
         const Entry a = entries[low];
@@ -153,11 +158,11 @@ struct Selection {
   u32 kept;
   int chosen_bin;
 
-  /// Leaves the k largest of `count` entries of `bits` bits at the start of `best`, sorted. At least k of them
-  /// are at or above `floor`, which is not 0.
+  /// Leaves the k largest of `count` entries of `bits` bits at the start of `best`, sorted. At least k of
+  /// them are at or above `floor`, which is not 0.
   template <class EntryAt>
   void find(Index count, int k, int bits, Entry floor, const EntryAt& entry_at) {
-    for (Entry prefix = 0;; ) {
+    for (Entry prefix = 0;;) {
       const int shift = greatest(bits - digit_bits, 0);
       scan(count, floor, prefix, shift, entry_at);
       if (kept <= capacity) break;
@@ -169,8 +174,8 @@ struct Selection {
     sort_entries(best, int(kept));
   }
 
-  /// Keeps the entries from `floor` up, and counts them by their digit. The last bin also takes those that are
-  /// beyond all digits.
+  /// Keeps the entries from `floor` up, and counts them by their digit. The last bin also takes those that
+  /// are beyond all digits.
   template <class EntryAt>
   void scan(Index count, Entry floor, Entry prefix, int shift, const EntryAt& entry_at) {
     __syncthreads();
@@ -178,13 +183,17 @@ struct Selection {
     if (threadIdx.x == 0) kept = 0;
     __syncthreads();
     constexpr int batch = 4;
+    bool has_room = true;
     for (Index first = threadIdx.x; first < count; first += batch * threads) {
       Entry entries[batch];
       UNROLL for (int i = 0; i < batch; ++i) entries[i] = entry_at(least(first + i * threads, count - 1));
       UNROLL for (int i = 0; i < batch; ++i) {
         if (first + i * threads >= count || entries[i] < floor) continue;
         atomicAdd(&histogram[int(least<Entry>((entries[i] - prefix) >> shift, bins - 1))], 1u);
-        if (const u32 slot = atomicAdd(&kept, 1u); slot < capacity) best[slot] = entries[i];
+        if (!has_room) continue;
+        const u32 slot = atomicAdd(&kept, 1u);
+        has_room = slot < capacity;
+        if (has_room) best[slot] = entries[i];
       }
     }
     __syncthreads();
@@ -193,17 +202,18 @@ struct Selection {
   /// Finds the bin that holds the k-th largest entry.
   void choose_bin(int k) {
     constexpr int per_thread = bins / threads;
+    const int lane = threadIdx.x % warp_size;
     const int top = bins - 1 - threadIdx.x * per_thread;
     u32 own = 0;
     UNROLL for (int i = 0; i < per_thread; ++i) own += histogram[top - i];
     u32 through = own;
     UNROLL for (int distance = 1; distance < warp_size; distance *= 2) {
       const u32 earlier = __shfl_up_sync(all_lanes, through, distance);
-      if (threadIdx.x % warp_size >= distance) through += earlier;
+      if (lane >= distance) through += earlier;
     }
-    if (threadIdx.x % warp_size == warp_size - 1) warp_totals[threadIdx.x / warp_size] = through;
+    if (lane == warp_size - 1) warp_totals[threadIdx.x / warp_size] = through;
     __syncthreads();
-    for (int warp = 0; warp < threadIdx.x / warp_size; ++warp) through += warp_totals[warp];
+    through += __reduce_add_sync(all_lanes, lane < threadIdx.x / warp_size ? warp_totals[lane] : 0);
     if (u32 above = through - own; above < k && through >= k) {
       int bin = top;
       while ((above += histogram[bin]) < k) --bin;
@@ -238,7 +248,9 @@ void top_k_by_block(const Rows& rows, Index first_row, const typename Rows::Key*
       return i < rows.length ? entry : 0;
     });
   }
-  for (int rank = threadIdx.x; rank < k; rank += threads) rows.emit(row, rank, code.position(selection.best[rank]));
+#pragma unroll 1
+  for (int rank = threadIdx.x; rank < k; rank += threads)
+    rows.emit(row, rank, code.position(selection.best[rank]));
 }
 
 /// For a k too large to select: a block sorts one run of a row into `sorted`, and `merge_runs` does the rest.
@@ -256,8 +268,8 @@ void sort_runs(const Rows& rows, Index first_row, Divisor runs, Entry* sorted) {
   for (int i = threadIdx.x; i < count; i += blockDim.x) sorted[row * rows.length + first + i] = entries[i];
 }
 
-/// Merges pairs of runs: a thread places one entry by counting the larger ones in the other run. Only the best k
-/// of a run are looked at or kept. The merge that leaves one run emits the results.
+/// Merges pairs of runs: a thread places one entry by counting the larger ones in the other run. Only the
+/// best k of a run are looked at or kept. The merge that leaves one run emits the results.
 template <class Entry, class Rows>
 void merge_runs(const Rows& rows, Index first_row, Index total, Divisor length, Index run, const Entry* from,
                 Entry* to) {
