@@ -103,9 +103,12 @@ def hamming(b: Builder) -> list[Tensor]:
 
 def max_pool(b: Builder) -> list[Tensor]:
     x = b.input("x")
-    values, indices = plait.max_pool_2d_with_indices(x, kernel=3, strides=2, padding=1)
-    results = [values, *plait.gradients((values * b.input("gradient")).sum(), [x])]
-    return [*results, indices] if b.row.device == "cpu" else results
+    results = (
+        list(plait.max_pool_2d_with_indices(x, kernel=3, strides=2, padding=1))
+        if b.row.device == "cpu"
+        else [plait.max_pool_2d(x, kernel=3, strides=2, padding=1)]
+    )
+    return [results[0], *plait.gradients((results[0] * b.input("gradient")).sum(), [x]), *results[1:]]
 
 
 def mlp(b: Builder) -> list[Tensor]:
