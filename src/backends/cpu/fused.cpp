@@ -1,4 +1,5 @@
 // Cuts fused kernels into tiles, and tiles into tasks for threads.
+#include "backends/cpu/machine.hpp"
 #include "backends/cpu/tile_program.hpp"
 
 namespace plait::detail::cpu {
@@ -8,6 +9,9 @@ namespace {
 constexpr int64_t tile_bytes = 16 << 10;
 /// A row up to this size is kept whole between passes. The second-level cache is cheaper than recomputing.
 constexpr int64_t longest_kept_row_bytes = 128 << 10;
+/// A result this large would be gone from the caches before anything read it, so it is not read in to be
+/// overwritten.
+constexpr int64_t smallest_streamed_bytes = 12 << 20;
 /// The vector machine works on multiples of these.
 constexpr int64_t column_multiple = 128;
 constexpr int64_t row_multiple = 8;
@@ -15,19 +19,22 @@ constexpr int64_t row_multiple = 8;
 /// Any rank that coalescing can leave.
 using Position = std::array<int64_t, max_rank + 2>;
 
-int64_t round_down(int64_t count, int64_t multiple) { return count < multiple ? std::max<int64_t>(count, 1) : count / multiple * multiple; }
+int64_t round_down(int64_t count, int64_t multiple) {
+  return count < multiple ? std::max<int64_t>(count, 1) : count / multiple * multiple;
+}
 
 /// For a kernel that reduces nothing: an axis that some load runs along while the store does not.
 int transposed_axis(const Kernel& kernel) {
   for (const KernelAccess& access : kernel.accesses) {
     const auto unit = std::ranges::find(access.strides, 1);
-    if (access.buffer >= 0 && std::abs(access.strides.back()) > 1 && unit != access.strides.end()) return static_cast<int>(unit - access.strides.begin());
+    if (access.buffer >= 0 && std::abs(access.strides.back()) > 1 && unit != access.strides.end())
+      return static_cast<int>(unit - access.strides.begin());
   }
   return -1;
 }
 
 /// It depends on shapes alone, because it decides the order of sums.
-Tiling choose_tiling(const Kernel& kernel, int64_t longest) {
+Tiling choose_tile(const Kernel& kernel, int64_t longest) {
   const int last = static_cast<int>(kernel.shape.size()) - 1;
   const int last_kept = kernel.kept_rank() - 1;
   Tiling tiling{.row_axis = last - 1, .column_axis = last, .shape = {2, 2}};
@@ -43,32 +50,48 @@ Tiling choose_tiling(const Kernel& kernel, int64_t longest) {
     widest = 32;  // Each cache line that the transposed load touches is used up before it is evicted.
   }
 
-  const auto element_bytes = static_cast<int64_t>(TileProgram(kernel, tiling).bytes_per_element() + sizeof(float));
+  const auto element_bytes =
+      static_cast<int64_t>(TileProgram(kernel, tiling).bytes_per_element() + sizeof(float));
   const int64_t capacity = std::max(tile_bytes / element_bytes, column_multiple);
   const int64_t columns = kernel.shape.size() == 1 ? longest : kernel.shape[tiling.column_axis];
   const int64_t rows = tiling.row_axis < 0 ? 1 : kernel.shape[tiling.row_axis];
-  const bool keeps_row = kernel.reduced_rank == 1 && !kernel.columns_are_contiguous && columns * element_bytes <= longest_kept_row_bytes;
+  const bool keeps_row = kernel.reduced_rank == 1 && !kernel.columns_are_contiguous &&
+                         columns * element_bytes <= longest_kept_row_bytes;
   widest = std::min(widest, capacity);
   tiling.shape.columns = keeps_row || columns <= widest ? columns : round_down(widest, column_multiple);
   // The end of a row that is no multiple of the accumulator goes faster when several rows do it together.
-  const int64_t least_rows = tiling.shape.columns % column_multiple != 0 && tiling.shape.columns <= capacity / 2 ? row_multiple : 1;
-  tiling.shape.rows = std::min(rows, std::max(round_down(capacity / tiling.shape.columns, row_multiple), least_rows));
-  tiling.recomputes = kernel.extent() > (kernel.columns_are_contiguous ? tiling.shape.rows : tiling.shape.columns);
+  const int64_t least_rows =
+      tiling.shape.columns % column_multiple != 0 && tiling.shape.columns <= capacity / 2 ? row_multiple : 1;
+  tiling.shape.rows =
+      std::min(rows, std::max(round_down(capacity / tiling.shape.columns, row_multiple), least_rows));
+  tiling.recomputes =
+      kernel.extent() > (kernel.columns_are_contiguous ? tiling.shape.rows : tiling.shape.columns);
   return tiling;
 }
 
-int64_t longest_kernel(const FusedStep& step) { return std::ranges::max(step.kernels, {}, &Kernel::rows).rows(); }
+Tiling choose_tiling(const FusedStep& step) {
+  const Kernel& first = step.kernels[0];
+  Tiling tiling = choose_tile(first, std::ranges::max(step.kernels, {}, &Kernel::rows).rows());
+  int64_t bytes = 0;  // Of one operand.
+  for (const Kernel& kernel : step.kernels) bytes += kernel.rows() * kernel.extent() * int64_t{sizeof(float)};
+  // Far enough ahead to cover the latency of memory, and in a kernel of several passes to reach the next tile.
+  const int64_t tile = first.reduced_rank > 0 && !tiling.recomputes ? tiling.shape.rows * tiling.shape.columns : 0;
+  if (bytes > l2_bytes()) tiling.prefetch_distance = std::max<int64_t>(tile, 1024);
+  tiling.streams = bytes >= smallest_streamed_bytes;
+  return tiling;
+}
 
 class FusedTask final : public Task {
  public:
   FusedTask(const FusedStep& step, int threads)
-      : kernels_(step.kernels), tiling_(choose_tiling(kernels_[0], longest_kernel(step))), program_(kernels_[0], tiling_) {
+      : kernels_(step.kernels), tiling_(choose_tiling(step)), program_(kernels_[0], tiling_) {
     double elements = 0;
     first_tiles_ = {0};
     for (const Kernel& kernel : kernels_) {
       elements += static_cast<double>(kernel.rows() * kernel.extent());
       int64_t tiles = 1;
-      for (int axis = 0; axis < kernel.kept_rank(); ++axis) tiles *= ceil_div(kernel.shape[axis], step_along(axis));
+      for (int axis = 0; axis < kernel.kept_rank(); ++axis)
+        tiles *= ceil_div(kernel.shape[axis], step_along(axis));
       first_tiles_.push_back(first_tiles_.back() + tiles);
     }
     choose_threads(threads, elements * program_.cost());
@@ -83,16 +106,22 @@ class FusedTask final : public Task {
       program_.prepare(slots, thread_scratch(frame, thread));
       int64_t tile = first_tiles_.back() * task / tasks_;
       const int64_t end = first_tiles_.back() * (task + 1) / tasks_;
-      for (auto i = std::ranges::upper_bound(first_tiles_, tile) - first_tiles_.begin() - 1; tile < end; ++i) {
+      for (auto i = std::ranges::upper_bound(first_tiles_, tile) - first_tiles_.begin() - 1; tile < end;
+           ++i) {
         const int64_t count = std::min(end, first_tiles_[i + 1]) - tile;
         run_tiles(kernels_[i], tile - first_tiles_[i], count, slots, frame);
         tile += count;
       }
+      if (tiling_.streams) finish_streams();
     });
   }
 
  private:
-  int64_t step_along(int axis) const { return axis == tiling_.column_axis ? tiling_.shape.columns : axis == tiling_.row_axis ? tiling_.shape.rows : 1; }
+  int64_t step_along(int axis) const {
+    return axis == tiling_.column_axis ? tiling_.shape.columns
+           : axis == tiling_.row_axis  ? tiling_.shape.rows
+                                       : 1;
+  }
 
   /// Moves to the next tile along the axes from `first` up to `last`. False when it wraps around.
   bool advance(const Kernel& kernel, Position& position, int first, int last) const {
@@ -105,7 +134,9 @@ class FusedTask final : public Task {
   }
 
   TileShape shape_at(const Kernel& kernel, const Position& position) const {
-    const auto left = [&](int axis) { return axis < 0 ? 1 : std::min(step_along(axis), kernel.shape[axis] - position[axis]); };
+    const auto left = [&](int axis) {
+      return axis < 0 ? 1 : std::min(step_along(axis), kernel.shape[axis] - position[axis]);
+    };
     return {left(tiling_.row_axis), left(tiling_.column_axis)};
   }
 
@@ -146,6 +177,8 @@ class FusedTask final : public Task {
 
 }  // namespace
 
-std::unique_ptr<Task> make_fused_task(const FusedStep& step, int threads) { return std::make_unique<FusedTask>(step, threads); }
+std::unique_ptr<Task> make_fused_task(const FusedStep& step, int threads) {
+  return std::make_unique<FusedTask>(step, threads);
+}
 
 }  // namespace plait::detail::cpu

@@ -47,7 +47,10 @@ HWY_INLINE Vector from_bits(WordVector bits) { return hn::BitCast(Floats(), bits
 /// Elements ahead of a stream that cover the latency of memory. The hardware's own prefetching stops at each
 /// page.
 inline constexpr std::int64_t prefetch_distance = 1024;
-HWY_INLINE void prefetch(const float* address) { __builtin_prefetch(address); }
+HWY_INLINE void prefetch(const float* address) {
+  __builtin_prefetch(address);
+  asm volatile("");  // GCC drops calls to a lambda that does nothing but prefetch.
+}
 
 /// The first `count` lanes of a vector. Memory past them is never touched.
 class Partial {

@@ -48,17 +48,19 @@ TileLoop scalar_loop(ScalarOp op, DType held);
 TileLoop conversion_loop(DType from, DType to);
 /// `views[0][r, c] = views[1][r, c]`, displaced by `views[2][r, c] * views[3].row_stride`.
 TileLoop gather_loop(DType dtype);
-/// Folds each row of `views[1]` into one element of `views[0]`, or with `down` each column. For `f32`, and rows of
-/// neighbouring elements.
+/// Folds each row of `views[1]` into one element of `views[0]`, or with `down` each column. For `f32`, and
+/// rows of neighbouring elements.
 TileLoop vector_reduction(ScalarOp op, bool down);
 
 /// One instruction of the vector machine, which runs a chain of `f32` operations on an accumulator of several
-/// registers. A value goes through memory only if it is read again later, and dispatch is paid once for all those
-/// registers. Operands have a column stride of 0 or 1.
+/// registers. A value goes through memory only if it is read again later, and dispatch is paid once for all
+/// those registers. Operands have a column stride of 0 or 1.
 struct ChainOp {
   // clang-format off
   enum class Code : std::uint8_t {
     load, store,
+    stream,    ///< A store that bypasses the caches where it can. `finish_streams` must follow.
+    prefetch,  ///< Asks for the elements `b.row_stride` past `a`.
     negate, abs, exp, log, sqrt, tanh, erf, floor, ceil, rint, truncate, sigmoid, gelu, gelu_tanh,
     // accumulator `op` a; with "swapped", a `op` accumulator
     add, multiply, subtract, subtract_swapped, divide, divide_swapped, minimum, maximum, equal, not_equal,
@@ -84,5 +86,7 @@ inline constexpr std::size_t chain_local_bytes = 512;
 
 using ChainRunner = void (*)(std::span<const ChainOp> chain, std::byte* const* slots, TileShape shape);
 ChainRunner chain_runner();
+/// Makes what this thread streamed visible to the others.
+void finish_streams();
 
 }  // namespace plait::detail::cpu

@@ -46,7 +46,8 @@ std::optional<ChainCodes> chain_codes(ScalarOp op) {
     case ScalarOp::divide: return ChainCodes{Code::divide, Code::divide_swapped, medium};
     case ScalarOp::less: return ChainCodes{Code::less, Code::less_swapped, light};
     case ScalarOp::less_equal: return ChainCodes{Code::less_equal, Code::less_equal_swapped, light};
-    case ScalarOp::keep_if_positive: return ChainCodes{Code::keep_if_positive, Code::keep_if_positive_swapped, light};
+    case ScalarOp::keep_if_positive:
+      return ChainCodes{Code::keep_if_positive, Code::keep_if_positive_swapped, light};
     case ScalarOp::fma: return ChainCodes{Code::scale_and_add, Code::add_product, light};
     default: return std::nullopt;
   }
@@ -55,7 +56,8 @@ std::optional<ChainCodes> chain_codes(ScalarOp op) {
 void fill_positions(TileShape shape, TileView result, TileView walk) {
   for (int64_t row = 0; row < shape.rows; ++row) {
     const int64_t first = std::bit_cast<int64_t>(walk.data) + row * walk.row_stride;
-    for (int64_t column = 0; column < shape.columns; ++column) result.at<int64_t>(row, column) = first + column * walk.column_stride;
+    for (int64_t column = 0; column < shape.columns; ++column)
+      result.at<int64_t>(row, column) = first + column * walk.column_stride;
   }
 }
 
@@ -77,12 +79,19 @@ void check_indices(TileShape shape, TileView result, TileView indices, int check
 class TileCompiler {
  public:
   TileCompiler(const Kernel& kernel, const Tiling& tiling, TileProgram& program)
-      : kernel_(kernel), code_(kernel.instructions), tiling_(tiling), program_(program), held_(code_.size()), stored_(code_.size()), readers_(code_.size()) {}
+      : kernel_(kernel),
+        code_(kernel.instructions),
+        tiling_(tiling),
+        program_(program),
+        held_(code_.size()),
+        stored_(code_.size()),
+        readers_(code_.size()) {}
 
   void compile() {
     program_.element_sizes_.resize(kernel_.accesses.size());
     for (int index = 0; const Instruction& instruction : code_) {
-      if (instruction.access >= 0) program_.element_sizes_[instruction.access] = static_cast<int64_t>(size_of(instruction.dtype));
+      if (instruction.access >= 0)
+        program_.element_sizes_[instruction.access] = static_cast<int64_t>(size_of(instruction.dtype));
       for (const int operand : instruction.operands) {
         if (operand >= 0) readers_[operand].push_back(index);
       }
@@ -97,7 +106,8 @@ class TileCompiler {
       for (const int index : phase.element_instructions) {
         if (code_[index].kind != Kind::reduce) continue;
         const DType type = held_type(code_[index].dtype);
-        held_[index] = copy(constant(reduction_identity(code_[index].op, code_[index].dtype), type), type, type);
+        held_[index] =
+            copy(constant(reduction_identity(code_[index].op, code_[index].dtype), type), type, type);
         accumulating.push_back(index);
       }
       begin_list(ops.elements, false);
@@ -109,7 +119,8 @@ class TileCompiler {
  private:
   using Op = TileProgram::Op;
 
-  /// Where a value is. One that is the same along the reduced axes is a row of values, which element work turns.
+  /// Where a value is. One that is the same along the reduced axes is a row of values, which element work
+  /// turns.
   struct Place : ChainOp::Operand {
     bool per_row = false;
   };
@@ -166,9 +177,11 @@ class TileCompiler {
     const DType type = code_[index].dtype;
     stored_[index] = place;
     held_[index] = place;
-    const bool is_computed_with = std::ranges::any_of(readers_[index], [&](int reader) { return code_[reader].kind != Kind::store; });
+    const bool is_computed_with =
+        std::ranges::any_of(readers_[index], [&](int reader) { return code_[reader].kind != Kind::store; });
     const bool is_scattered = type == f32 && place.column_stride != 0 && place.column_stride != 1;
-    if (is_computed_with && (held_type(type) != type || is_scattered)) held_[index] = copy(place, type, held_type(type));
+    if (is_computed_with && (held_type(type) != type || is_scattered))
+      held_[index] = copy(place, type, held_type(type));
   }
 
   static bool needs_rounding(const Instruction& instruction) {
@@ -190,7 +203,8 @@ class TileCompiler {
 
   bool is_chained(int index) const {
     const Instruction& instruction = code_[index];
-    return instruction.kind == Kind::compute && chain_codes(instruction.op) && held_type(code_[instruction.operands[arity(instruction.op) - 1]].dtype) == f32;
+    return instruction.kind == Kind::compute && chain_codes(instruction.op) &&
+           held_type(code_[instruction.operands[arity(instruction.op) - 1]].dtype) == f32;
   }
 
   void emit_list(std::vector<int> list) {
@@ -211,7 +225,10 @@ class TileCompiler {
   void emit(int index) {
     const Instruction& instruction = code_[index];
     const DType type = held_type(instruction.dtype);
-    const auto input = [&](int position) { return instruction.operands[position] < 0 ? ChainOp::Operand() : operand(held_[instruction.operands[position]]); };
+    const auto input = [&](int position) {
+      return instruction.operands[position] < 0 ? ChainOp::Operand()
+                                                : operand(held_[instruction.operands[position]]);
+    };
     switch (instruction.kind) {
       case Kind::constant: held_[index] = constant(instruction.constant, type); return;
       case Kind::load:
@@ -223,7 +240,8 @@ class TileCompiler {
         return add({.kind = Op::Kind::iota, .operands = {held_[index], memory(instruction.access)}});
       case Kind::gather: {
         const Place gathered = temporary(instruction.dtype);
-        add({.loop = gather_loop(instruction.dtype), .operands = {gathered, memory(instruction.access), input(0), {0, instruction.index_stride}}});
+        add({.loop = gather_loop(instruction.dtype),
+             .operands = {gathered, memory(instruction.access), input(0), {0, instruction.index_stride}}});
         return set_stored(index, gathered);
       }
       case Kind::reduce: return emit_reduction(index);
@@ -240,7 +258,8 @@ class TileCompiler {
     if (instruction.op == ScalarOp::checked_index) {
       return add({.kind = Op::Kind::check, .operands = {held_[index], input(0)}, .check = instruction.check});
     }
-    add({.loop = scalar_loop(instruction.op, from), .operands = {held_[index], input(0), input(1), input(2)}});
+    add({.loop = scalar_loop(instruction.op, from),
+         .operands = {held_[index], input(0), input(1), input(2)}});
     round_to_dtype(index);
   }
 
@@ -249,10 +268,12 @@ class TileCompiler {
     const DType type = held_type(instruction.dtype);
     const TileOperand total = operand(held_[index]);
     const Place& source = held_[instruction.operands[0]];
-    if (type != f32) return add({.loop = scalar_loop(instruction.op, type), .operands = {total, total, operand(source)}});
+    if (type != f32)
+      return add({.loop = scalar_loop(instruction.op, type), .operands = {total, total, operand(source)}});
     const TileOperand values = operand(source).column_stride == 1 ? operand(source) : copy(source, f32, f32);
     program_.cost_ += 0.1;
-    ops_->push_back({.loop = vector_reduction(instruction.op, kernel_.columns_are_contiguous), .operands = {total, values}});
+    ops_->push_back({.loop = vector_reduction(instruction.op, kernel_.columns_are_contiguous),
+                     .operands = {total, values}});
   }
 
   void emit_store(int index) {
@@ -274,29 +295,67 @@ class TileCompiler {
   std::optional<int> direct_store(int index, const std::vector<int>& list) const {
     for (const int reader : readers_[index]) {
       const Instruction& store = code_[reader];
-      if (store.kind != Kind::store || store.dtype != f32 || store.operands[1] >= 0 || !contains(list, reader) || memory(store.access).column_stride != 1) continue;
+      if (store.kind != Kind::store || store.dtype != f32 || store.operands[1] >= 0 ||
+          !contains(list, reader) || memory(store.access).column_stride != 1)
+        continue;
       // What it overwrites may have been loaded, and must not be needed any more.
-      const auto is_needed_later = [&](int load) { return code_[load].kind == Kind::load && code_[load].access == store.access && readers_[load].back() > index; };
+      const auto is_needed_later = [&](int load) {
+        return code_[load].kind == Kind::load && code_[load].access == store.access &&
+               readers_[load].back() > index;
+      };
       if (std::ranges::none_of(list, is_needed_later)) return reader;
     }
     return std::nullopt;
   }
 
+  bool is_streamed(int store) const {
+    const auto reads_it = [&](const Instruction& other) {
+      return other.kind == Kind::load && other.access == code_[store].access;
+    };
+    return tiling_.streams && readers_[code_[store].operands[0]].size() == 1 &&
+           std::ranges::none_of(code_, reads_it);
+  }
+
+  /// The first chain asks for all that later tiles will load and store, so that memory is busy while it
+  /// computes.
+  std::vector<ChainOp> prefetches() const {
+    std::vector<ChainOp> ops;
+    for (int index = 0; index < std::ssize(code_); ++index) {
+      const Instruction& instruction = code_[index];
+      const bool is_cached =
+          instruction.kind == Kind::load || (instruction.kind == Kind::store && !is_streamed(index));
+      if (!is_cached || instruction.dtype != f32 || instruction.per_row) continue;
+      const Place place = memory(instruction.access);
+      const bool is_one_stream =
+          place.column_stride == 1 &&
+          (tiling_.row_axis < 0 || place.row_stride == kernel_.shape[tiling_.column_axis]);
+      if (is_one_stream &&
+          std::ranges::none_of(ops, [&](const ChainOp& op) { return op.a.slot == place.slot; })) {
+        ops.push_back({Code::prefetch, place, {{.row_stride = tiling_.prefetch_distance}}});
+      }
+    }
+    return ops;
+  }
+
   /// The operand of `instruction` that can come from the accumulator, which holds `value`; or -1.
   static int accumulator_position(const Instruction& instruction, int value) {
     if (value < 0 || std::ranges::count(instruction.operands, value) != 1) return -1;
-    const auto position = static_cast<int>(std::ranges::find(instruction.operands, value) - instruction.operands.begin());
+    const auto position =
+        static_cast<int>(std::ranges::find(instruction.operands, value) - instruction.operands.begin());
     return instruction.op == ScalarOp::select && position != 0 ? -1 : position;
   }
 
   void emit_chain(std::span<const int> members, const std::vector<int>& list) {
     Op op{.kind = Op::Kind::chain};
+    if (!per_row_ && tiling_.prefetch_distance != 0 && !std::exchange(has_prefetched_, true))
+      op.chain = prefetches();
     int accumulated = -1;
     for (std::size_t i = 0; i < members.size(); ++i) {
       const int index = members[i];
       const Instruction& instruction = code_[index];
       const int position = std::max(accumulator_position(instruction, accumulated), 0);
-      if (instruction.operands[position] != accumulated) op.chain.push_back({Code::load, operand(held_[instruction.operands[0]])});
+      if (instruction.operands[position] != accumulated)
+        op.chain.push_back({Code::load, operand(held_[instruction.operands[0]])});
       const ChainCodes codes = chain_codes(instruction.op).value_or(ChainCodes());
       ChainOp step{position == arity(instruction.op) - 1 ? codes.last : codes.first};
       for (int other = 0, taken = 0; other < arity(instruction.op); ++other) {
@@ -308,17 +367,21 @@ class TileCompiler {
       stored_[index].reset();
 
       const int next = i + 1 < members.size() ? members[i + 1] : -1;
-      if (next >= 0 && readers_[index] == std::vector{next} && accumulator_position(code_[next], index) >= 0) continue;
+      if (next >= 0 && readers_[index] == std::vector{next} && accumulator_position(code_[next], index) >= 0)
+        continue;
+      Code store_code = Code::store;
       if (const std::optional<int> store = direct_store(index, list)) {
+        if (!per_row_ && is_streamed(*store)) store_code = Code::stream;
         held_[index] = memory(code_[*store].access);
         is_written_[*store] = true;
-      } else if (std::ranges::all_of(readers_[index], [&](int reader) { return contains(members, reader); })) {
+      } else if (std::ranges::all_of(readers_[index],
+                                     [&](int reader) { return contains(members, reader); })) {
         held_[index] = scratch(chain_local_bytes, 0, 0);
         held_[index].is_local = true;
       } else {
         held_[index] = temporary(f32);
       }
-      op.chain.push_back({Code::store, held_[index]});
+      op.chain.push_back({store_code, held_[index]});
     }
     ops_->push_back(std::move(op));
   }
@@ -332,21 +395,27 @@ class TileCompiler {
   std::vector<std::optional<Place>> stored_;
   std::vector<std::vector<int>> readers_;
 
+  bool has_prefetched_ = false;
+
   // The list being emitted.
   std::vector<Op>* ops_ = nullptr;
   bool per_row_ = false;
   std::vector<bool> is_written_;
 };
 
-TileProgram::TileProgram(const Kernel& kernel, const Tiling& tiling) { TileCompiler(kernel, tiling, *this).compile(); }
+TileProgram::TileProgram(const Kernel& kernel, const Tiling& tiling) {
+  TileCompiler(kernel, tiling, *this).compile();
+}
 
 void TileProgram::prepare(Slots& slots, std::byte* scratch) const {
   // Constants are only read.
   auto* constants = reinterpret_cast<std::byte*>(const_cast<std::uint64_t*>(constants_.data()));
-  for (int slot = product_slot() + 1; const Storage& storage : storage_) slots[slot++] = (storage.is_constant ? constants : scratch) + storage.offset;
+  for (int slot = product_slot() + 1; const Storage& storage : storage_)
+    slots[slot++] = (storage.is_constant ? constants : scratch) + storage.offset;
 }
 
-void TileProgram::run(const std::vector<Op>& ops, const Slots& slots, TileShape shape, const Frame& frame) const {
+void TileProgram::run(const std::vector<Op>& ops, const Slots& slots, TileShape shape,
+                      const Frame& frame) const {
   for (const Op& op : ops) {
     if (op.kind == Op::Kind::chain) {
       run_chain_(op.chain, slots.data(), shape);
@@ -357,9 +426,12 @@ void TileProgram::run(const std::vector<Op>& ops, const Slots& slots, TileShape 
       return TileView{slots[operand.slot], operand.row_stride, operand.column_stride};
     });
     if (op.kind == Op::Kind::displaced_loop) views[0].data += views[2].at<int64_t>(0, 0) * op.element_size;
-    if (op.kind == Op::Kind::iota) fill_positions(shape, views[0], views[1]);
-    else if (op.kind == Op::Kind::check) check_indices(shape, views[0], views[1], op.check, frame);
-    else op.loop(shape, views.data());
+    if (op.kind == Op::Kind::iota)
+      fill_positions(shape, views[0], views[1]);
+    else if (op.kind == Op::Kind::check)
+      check_indices(shape, views[0], views[1], op.check, frame);
+    else
+      op.loop(shape, views.data());
   }
 }
 

@@ -19,13 +19,18 @@ struct Tiling {
   int column_axis = 0;
   /// The largest tile.
   TileShape shape = {1, 1};
-  /// Whether the reduced axes take several tiles, so that no per-element value lasts from one phase to the next.
+  /// Whether the reduced axes take several tiles, so that no per-element value lasts from one phase to the
+  /// next.
   bool recomputes = false;
   /// In an epilogue: the distance between rows of the product.
   int64_t product_stride = 0;
+  /// For work too large for the caches: how many elements ahead to prefetch, and whether to store past them.
+  int64_t prefetch_distance = 0;
+  bool streams = false;
 };
 
-/// A kernel's instructions as loops over one tile. It serves every kernel with equal instructions and strides.
+/// A kernel's instructions as loops over one tile. It serves every kernel with equal instructions and
+/// strides.
 class TileProgram {
  public:
   TileProgram(const Kernel& kernel, const Tiling& tiling);
@@ -47,14 +52,19 @@ class TileProgram {
       int64_t position = access.offset;
       for (std::size_t axis = 0; axis < index.size(); ++axis) position += index[axis] * access.strides[axis];
       // An iota has no memory: its slot carries the position itself.
-      slots[i] = access.buffer < 0 ? std::bit_cast<std::byte*>(position) : frame.addresses[access.buffer] + position * element_sizes_[i];
+      slots[i] = access.buffer < 0 ? std::bit_cast<std::byte*>(position)
+                                   : frame.addresses[access.buffer] + position * element_sizes_[i];
     }
   }
 
   /// Runs a phase's per-row instructions for `count` rows of the kernel.
-  void run_rows(int phase, const Slots& slots, int64_t count, const Frame& frame) const { run(phases_[phase].rows, slots, {1, count}, frame); }
+  void run_rows(int phase, const Slots& slots, int64_t count, const Frame& frame) const {
+    run(phases_[phase].rows, slots, {1, count}, frame);
+  }
   bool has_element_work(int phase) const { return !phases_[phase].elements.empty(); }
-  void run_elements(int phase, const Slots& slots, TileShape shape, const Frame& frame) const { run(phases_[phase].elements, slots, shape, frame); }
+  void run_elements(int phase, const Slots& slots, TileShape shape, const Frame& frame) const {
+    run(phases_[phase].elements, slots, shape, frame);
+  }
 
  private:
   friend class TileCompiler;

@@ -4,6 +4,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/tile_vector.cpp"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 
 #include "backends/cpu/simd-inl.hpp"
@@ -32,7 +33,9 @@ class Block {
     const float* first = address(operand);
     const int64_t step = step_of(operand);
     if (operand.column_stride != 0 || operand.is_local) {
-      use([&](int i) { return sweep == Sweep::across ? load(first + i * step) : partial_.load(first + i * step); });
+      use([&](int i) {
+        return sweep == Sweep::across ? load(first + i * step) : partial_.load(first + i * step);
+      });
     } else if constexpr (sweep == Sweep::down) {
       use([&](int i) { return splat(first[i * step]); });
     } else {
@@ -43,14 +46,34 @@ class Block {
   HWY_INLINE void write(const ChainOp::Operand& operand, const Vector* values) const {
     float* first = address(operand);
     const int64_t step = step_of(operand);
-    unrolled<width>([&](int i) { sweep == Sweep::across ? store(values[i], first + i * step) : partial_.store(values[i], first + i * step); });
+    unrolled<width>([&](int i) {
+      sweep == Sweep::across ? store(values[i], first + i * step)
+                             : partial_.store(values[i], first + i * step);
+    });
+  }
+
+  HWY_INLINE void stream(const ChainOp::Operand& operand, const Vector* values) const {
+    float* first = address(operand);
+    if (sweep != Sweep::across || reinterpret_cast<std::uintptr_t>(first) % 64 != 0)
+      return write(operand, values);
+    unrolled<width>([&](int64_t i) { hn::Stream(values[i], Floats(), first + i * lanes); });
+  }
+
+  HWY_INLINE void fetch_ahead(const ChainOp::Operand& operand, int64_t distance) const {
+    constexpr int64_t line = 64 / sizeof(float);
+    if (sweep == Sweep::across)
+      unrolled<(width * lanes + line - 1) / line>(
+          [&](int i) { prefetch(address(operand) + distance + i * line); });
   }
 
  private:
   HWY_INLINE float* address(const ChainOp::Operand& operand) const {
-    return reinterpret_cast<float*>(slots_[operand.slot]) + row_ * operand.row_stride + column_ * operand.column_stride;
+    return reinterpret_cast<float*>(slots_[operand.slot]) + row_ * operand.row_stride +
+           column_ * operand.column_stride;
   }
-  HWY_INLINE static int64_t step_of(const ChainOp::Operand& operand) { return sweep == Sweep::down && !operand.is_local ? operand.row_stride : lanes; }
+  HWY_INLINE static int64_t step_of(const ChainOp::Operand& operand) {
+    return sweep == Sweep::down && !operand.is_local ? operand.row_stride : lanes;
+  }
 
   Partial partial_;
   std::byte* const* slots_;
@@ -66,13 +89,18 @@ HWY_INLINE void run_block(std::span<const ChainOp> chain, const Block<sweep>& bl
   Vector acc[width];
   unrolled<width>([&](int i) { acc[i] = splat(0); });
   for (const ChainOp& op : chain) {
-    const auto unary = [&](const auto& function) { unrolled<width>([&](int i) { acc[i] = function(acc[i]); }); };
+    const auto unary = [&](const auto& function) {
+      unrolled<width>([&](int i) { acc[i] = function(acc[i]); });
+    };
     const auto binary = [&](const auto& function) {
-      block.read(op.a, [&](const auto& a) { unrolled<width>([&](int i) { acc[i] = function(acc[i], a(i)); }); });
+      block.read(op.a,
+                 [&](const auto& a) { unrolled<width>([&](int i) { acc[i] = function(acc[i], a(i)); }); });
     };
     const auto ternary = [&](const auto& function) {
       block.read(op.a, [&](const auto& a) {
-        block.read(op.b, [&](const auto& b) { unrolled<width>([&](int i) { acc[i] = function(acc[i], a(i), b(i)); }); });
+        block.read(op.b, [&](const auto& b) {
+          unrolled<width>([&](int i) { acc[i] = function(acc[i], a(i), b(i)); });
+        });
       });
     };
     using V = Vector;
@@ -81,6 +109,8 @@ HWY_INLINE void run_block(std::span<const ChainOp> chain, const Block<sweep>& bl
     switch (op.code) {
       case Code::load: binary([](V, V a) { return a; }); break;
       case Code::store: block.write(op.a, acc); break;
+      case Code::stream: block.stream(op.a, acc); break;
+      case Code::prefetch: block.fetch_ahead(op.a, op.b.row_stride); break;
       case Code::negate: unary([](V x) { return hn::Neg(x); }); break;
       case Code::abs: unary([](V x) { return hn::Abs(x); }); break;
       case Code::exp: unary([](V x) { return exp(x); }); break;
@@ -122,10 +152,12 @@ HWY_INLINE void run_block(std::span<const ChainOp> chain, const Block<sweep>& bl
 
 /// Runs the chain on the blocks that start in the given rows and columns.
 template <Sweep sweep>
-HWY_NOINLINE HWY_FLATTEN void sweep_tile(std::span<const ChainOp> chain, std::byte* const* slots, int64_t first_row, int64_t end_row,
-                                         int64_t first_column, int64_t end_column) {
+HWY_NOINLINE HWY_FLATTEN void sweep_tile(std::span<const ChainOp> chain, std::byte* const* slots,
+                                         int64_t first_row, int64_t end_row, int64_t first_column,
+                                         int64_t end_column) {
   for (int64_t row = first_row; row < end_row; row += sweep == Sweep::down ? accumulator_width : 1) {
-    for (int64_t column = first_column; column < end_column; column += sweep == Sweep::across ? accumulator_width * lanes : lanes) {
+    for (int64_t column = first_column; column < end_column;
+         column += sweep == Sweep::across ? accumulator_width * lanes : lanes) {
       run_block(chain, Block<sweep>(slots, row, column, Partial(end_column - column)));
     }
   }
@@ -148,7 +180,10 @@ HWY_INLINE Vector combine(Vector a, Vector b) {
 }
 
 template <ScalarOp op>
-constexpr float identity = op == ScalarOp::add ? 0 : op == ScalarOp::multiply ? 1 : op == ScalarOp::maximum ? -infinity : infinity;
+constexpr float identity = op == ScalarOp::add        ? 0
+                           : op == ScalarOp::multiply ? 1
+                           : op == ScalarOp::maximum  ? -infinity
+                                                      : infinity;
 
 template <ScalarOp op>
 HWY_INLINE float combine_lanes(Vector value) {
@@ -161,7 +196,8 @@ HWY_INLINE float combine_lanes(Vector value) {
     return product;
   }
   if (!hn::AllFalse(Floats(), hn::IsNaN(value))) return std::numeric_limits<float>::quiet_NaN();
-  return hn::GetLane(op == ScalarOp::maximum ? hn::MaxOfLanes(Floats(), value) : hn::MinOfLanes(Floats(), value));
+  return hn::GetLane(op == ScalarOp::maximum ? hn::MaxOfLanes(Floats(), value)
+                                             : hn::MinOfLanes(Floats(), value));
 }
 
 /// Independent running results, to hide the latency of each.
@@ -178,11 +214,13 @@ HWY_FLATTEN void reduce_across(TileShape shape, const TileView* views) {
     if (whole >= int64_t{streams} * lanes) {
       Vector running[streams];
       unrolled<streams>([&](int64_t k) { running[k] = load(x + k * lanes); });
-      for (i = int64_t{streams} * lanes; i + int64_t{streams} * lanes <= whole; i += int64_t{streams} * lanes) {
+      for (i = int64_t{streams} * lanes; i + int64_t{streams} * lanes <= whole;
+           i += int64_t{streams} * lanes) {
         unrolled<streams>([&](int64_t k) { running[k] = combine<op>(running[k], load(x + i + k * lanes)); });
       }
       unrolled<streams / 2>([&](int k) { running[k] = combine<op>(running[k], running[k + streams / 2]); });
-      total = combine<op>(combine<op>(total, combine<op>(running[0], running[1])), combine<op>(running[2], running[3]));
+      total = combine<op>(combine<op>(total, combine<op>(running[0], running[1])),
+                          combine<op>(running[2], running[3]));
     }
     for (; i < whole; i += lanes) total = combine<op>(total, load(x + i));
     auto& result = views[0].at<float>(row, 0);
@@ -223,6 +261,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace plait::detail::cpu {
 
+void finish_streams() { hwy::FlushStream(); }
 ChainRunner chain_runner() { return PLAIT_SIMD_CHOICE(run_chain); }
 TileLoop vector_reduction(ScalarOp op, bool down) { return PLAIT_SIMD_CHOICE(reduction_for)(op, down); }
 
