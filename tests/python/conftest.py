@@ -13,6 +13,7 @@ DEVICES = os.environ.get("PLAIT_TEST_DEVICES", "reference,cpu,cuda").split(",")
 
 def pytest_addoption(parser):
     parser.addoption("--peers", action="store_true", help="also compare with PyTorch")
+    parser.addoption("--models", action="store_true", help="also download and check published models")
 
 
 def pytest_generate_tests(metafunc):
@@ -25,7 +26,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
-        if item.get_closest_marker("peers") and not config.getoption("--peers"):
+        if any(item.get_closest_marker(name) and not config.getoption(name) for name in ("peers", "models")):
             return False
         return all(mark.args[0] in DEVICES for mark in item.iter_markers("only_on"))
 

@@ -6,7 +6,7 @@ namespace {
 constexpr int64_t first_opset = 7;
 constexpr int64_t last_opset = 29;
 /// Functions and loops are built in place, so a small file could otherwise ask for any amount of work.
-constexpr int64_t max_nodes = 2'000'000;
+constexpr int64_t max_nodes = 500'000;
 
 int64_t checked_opset(std::optional<int64_t> opset) {
   if (!opset) fail("the model does not say which opset of the standard operators it uses");

@@ -7,9 +7,9 @@ namespace {
 Tensor scaled(const Tensor& x, double factor) { return factor == 1 ? x : x * factor; }
 
 Tensor translate_gemm(const Op& op) {
+  if (op[1].rank() != 2) fail("the second input must be a matrix, got {}", op[1]);
   const auto matrix = [&](int input, std::string_view transposed) {
-    if (op[input].rank() != 2) fail("input {} must be a matrix, got {}", input, op[input]);
-    return op.flag(transposed) ? op[input].transpose() : op[input];
+    return op.flag(transposed) && op[input].rank() > 1 ? op[input].transpose() : op[input];
   };
   const Tensor a = matrix(0, "transA");
   const Tensor product = scaled(op.multiply(a, matrix(1, "transB")), op.real("alpha", 1));

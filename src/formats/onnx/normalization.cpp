@@ -84,8 +84,9 @@ Tensor translate_lp_norm(const Op& op) {
 
 Tensor translate_mean_variance_norm(const Op& op) {
   const Tensor x = widened(op[0]);
-  const Ints axes = op.ints("axes", Ints{0, 2, 3});
-  return ((x - x.mean(axes, true)) / (sqrt(x.variance(axes, true)) + 1e-9)).to(op[0]);
+  const Ints given = op.ints("axes", Ints{0, 2, 3});
+  const Axes axes = given.empty() ? Axes() : given;
+  return ((x - x.mean(axes, true)) / (sqrt(x.variance(axes, true)) + op.real("epsilon", 1e-9))).to(op[0]);
 }
 
 /// The mean square over neighbouring channels is a pooling.

@@ -1,0 +1,187 @@
+"""Published models against ONNX Runtime and PyTorch. They are downloaded, so these run only with --models."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from harness import compile_for, random, require
+
+import plait
+
+pytestmark = pytest.mark.models
+
+# Of the largest expected magnitude.
+TOLERANCES = {None: 1e-4, "float16": 2e-2}
+each_precision = pytest.mark.parametrize("precision", TOLERANCES)
+
+
+def run(executable, feeds):
+    return [array.numpy() for array in executable.run(feeds)]
+
+
+def assert_matches(results, expected, precision=None):
+    for result, wanted in zip(results, map(np.asarray, expected), strict=True):
+        assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
+        assert np.abs(result - wanted).max() <= TOLERANCES[precision] * np.abs(wanted).max()
+
+
+def compiled(path, device, precision):
+    require(device)
+    if precision and device == "cpu" and path.name != "model.onnx":
+        pytest.skip("16-bit products are for GPUs; MiniLM checks them on the CPU")
+    return compile_for(device, plait.onnx.load(path, precision=precision).outputs)
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+
+def sentences(batch, length):
+    rng = np.random.default_rng(length)
+    lengths = np.r_[length, rng.integers(1, length + 1, batch - 1)]
+    return {
+        "input_ids": rng.integers(0, 30000, (batch, length)),
+        "attention_mask": (np.arange(length) < lengths[:, None]).astype(np.int64),
+        "token_type_ids": np.zeros((batch, length), np.int64),
+    }
+
+
+@each_precision
+def test_minilm(minilm, fused_device, precision):
+    executable = compiled(minilm, fused_device, precision)
+    session = onnxruntime.InferenceSession(minilm)
+    for shape in [(1, 1), (1, 7), (3, 33), (2, 128)]:
+        feeds = sentences(*shape)
+        assert_matches(run(executable, feeds), session.run(None, feeds), precision)
+
+
+def test_minilm_has_the_gradients_of_its_pytorch_original(minilm, fused_device):
+    import torch
+    from transformers import AutoModel
+
+    feeds, weights = sentences(2, 9), random((2, 9, 384))
+    original = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    states = original(**{name: torch.from_numpy(array) for name, array in feeds.items()}).last_hidden_state
+    (states * torch.from_numpy(weights)).sum().backward()
+    expected = {name: value.grad for name, value in original.named_parameters() if value.grad is not None}
+
+    model = plait.onnx.load(minilm, trainable=True)
+    loss = (model.outputs[0] * model.graph.constant(weights)).sum()
+    parameters = plait.parameters_of(loss)
+    assert len(parameters) == len(expected)
+    # The exporter renamed the matrices, and a key's bias has no gradient but rounding.
+    named = [tensor for tensor in parameters if tensor.name in expected and "key" not in tensor.name]
+    assert len(named) > 50
+    results = run(compile_for(fused_device, plait.gradients(loss, named)), feeds)
+    assert_matches(results, [expected[tensor.name] for tensor in named])
+
+
+@pytest.fixture(scope="module", params=["torchscript", "dynamo"])
+def export(request, tmp_path_factory):
+    """Exports `forward(model, *inputs)` with one of PyTorch's exporters. Gives the file and the function."""
+    import torch
+
+    def export_model(model, forward, inputs, open_axes):
+        class Wrapper(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.model = model
+
+            def forward(self, *tensors):
+                return forward(self.model, *tensors)
+
+        wrapper, path = Wrapper().eval(), tmp_path_factory.mktemp(request.param) / "exported.onnx"
+        if request.param == "dynamo":
+            options = {"dynamic_shapes": (tuple(open_axes),)}
+        else:
+            options = {"dynamo": False, "dynamic_axes": dict(zip(inputs, open_axes)), "opset_version": 17}
+        tensors = tuple(map(torch.from_numpy, inputs.values()))
+        torch.onnx.export(wrapper, tensors, path, input_names=list(inputs), **options)
+        return path, torch.no_grad()(lambda feeds: wrapper(*map(torch.from_numpy, feeds.values())))
+
+    return export_model
+
+
+@pytest.fixture(scope="module")
+def resnet(export):
+    from transformers import ResNetForImageClassification
+
+    return export(
+        ResNetForImageClassification.from_pretrained("microsoft/resnet-50"),
+        lambda model, images: (model(images).logits,),
+        {"images": random((2, 3, 224, 224))},
+        [{0: "batch", 2: "height", 3: "width"}],
+    )
+
+
+@each_precision
+def test_resnet(resnet, fused_device, precision):
+    path, original = resnet
+    executable = compiled(path, fused_device, precision)
+    for shape in [(1, 3, 224, 224), (3, 3, 97, 130)]:
+        feeds = {"images": random(shape)}
+        assert_matches(run(executable, feeds), original(feeds), precision)
+
+
+@pytest.fixture(scope="module")
+def whisper_encoder(export):
+    from transformers import WhisperModel
+
+    return export(
+        WhisperModel.from_pretrained("openai/whisper-tiny").encoder,
+        lambda model, features: (model(features).last_hidden_state,),
+        {"features": random((2, 80, 3000))},
+        [{0: "batch"}],
+    )
+
+
+@each_precision
+def test_whisper_encoder(whisper_encoder, fused_device, precision):
+    path, original = whisper_encoder
+    executable = compiled(path, fused_device, precision)
+    for batch in (1, 2):
+        feeds = {"features": random((batch, 80, 3000)) * 0.5}
+        assert_matches(run(executable, feeds), original(feeds), precision)
+
+
+CACHE = [f"{kind}_{layer}" for layer in range(6) for kind in ("keys", "values")]
+
+
+@pytest.fixture(scope="module")
+def distilgpt2(export):
+    import torch
+    from transformers import DynamicCache, GPT2LMHeadModel
+
+    def step(model, tokens, *past):
+        cache = DynamicCache()
+        for layer in range(len(past) // 2):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        positions = torch.arange(past[0].shape[2] + tokens.shape[1])
+        own = positions[past[0].shape[2] :]
+        mask = torch.where(positions <= own[:, None], 0.0, torch.finfo(torch.float32).min)[None, None]
+        logits = model(tokens, past_key_values=cache, attention_mask=mask, position_ids=own[None]).logits
+        return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
+
+    return export(
+        GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2"),
+        step,
+        {"tokens": np.ones((2, 3), np.int64), **{name: random((2, 12, 5, 64)) for name in CACHE}},
+        [{0: "batch", 1: "steps"}, *[{0: "batch", 2: "past"}] * len(CACHE)],
+    )
+
+
+@each_precision
+def test_distilgpt2_decodes_with_a_cache(distilgpt2, fused_device, precision):
+    path, original = distilgpt2
+    executable = compiled(path, fused_device, precision)
+    tokens = np.array([[464, 3139, 286, 4881, 318], [40, 561, 588, 284, 467]])
+    cache = [np.zeros((2, 12, 0, 64), np.float32)] * len(CACHE)
+    for _ in range(4):
+        feeds = {"tokens": tokens, **dict(zip(CACHE, cache))}
+        logits, *cache = run(executable, feeds)
+        assert_matches([logits, *cache], original(feeds), precision)
+        tokens = logits[:, -1:].argmax(-1)
