@@ -24,7 +24,6 @@ set_target_properties(plait_python_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BA
 target_compile_definitions(plait_python_core PRIVATE PLAIT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(plait_python_core PRIVATE plait::plait)
 target_link_options(plait_python_core PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections)
-include(undefined.cmake)
 
 set(stubs ${package}/__init__.pyi ${package}/nn.pyi ${package}/onnx.pyi ${package}/optim.pyi)
 nanobind_add_stub(plait_python MODULE plait RECURSIVE OUTPUT ${stubs} PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR}
