@@ -140,23 +140,30 @@ class KernelBuilder {
     code = std::move(kept);
   }
 
-  /// The strides that decide the order of the loops: the product's, a reduction's widest load's, or the
-  /// root's.
+  /// The strides that decide the order of the loops: the product's, or else those of an access that reaches
+  /// the most elements and runs along memory as most others do. A tie goes to the root's store, or in a
+  /// reduction to a load.
   Strides leading_strides() const {
     if (group_.has_contraction) return product_position_.strides;
-    const Instruction* leader = &kernel_.instructions.back();
-    const auto width = [&](const Instruction& instruction) {
+    const auto unit_axis = [](const KernelAccess& access) {
+      return std::ranges::find(access.strides, 1) - access.strides.begin();
+    };
+    const auto weight = [&](const Instruction& instruction) {
+      if (instruction.kind != Kind::load && instruction.kind != Kind::store)
+        return std::tuple<int64_t, int64_t, bool>();
+      const KernelAccess& access = kernel_.accesses[instruction.access];
       int64_t count = 1;
       for (std::size_t axis = 0; axis < group_.space.size(); ++axis) {
-        if (kernel_.accesses[instruction.access].strides[axis] != 0) count *= group_.space[axis];
+        if (access.strides[axis] != 0) count *= group_.space[axis];
       }
-      return std::pair(count, instruction.kind == Kind::load);
+      const int64_t alike = std::ranges::count_if(kernel_.accesses, [&](const KernelAccess& other) {
+        return unit_axis(other) == unit_axis(access) &&
+               std::ranges::count(other.strides, 0) == std::ranges::count(access.strides, 0);
+      });
+      return std::tuple(count, alike, group_.reduces() == (instruction.kind == Kind::load));
     };
-    for (const Instruction& instruction : kernel_.instructions) {
-      if (group_.reduces() && instruction.kind == Kind::load && width(instruction) > width(*leader))
-        leader = &instruction;
-    }
-    return kernel_.accesses[leader->access].strides;
+    return kernel_.accesses[std::ranges::max(kernel_.instructions | std::views::reverse, {}, weight).access]
+        .strides;
   }
 
   void order_axes() {

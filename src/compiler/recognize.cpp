@@ -8,15 +8,6 @@
 namespace plait::detail {
 namespace {
 
-/// The number that a constant of one element holds.
-std::optional<double> number_in(const Tensor& x) {
-  const Node* node = &node_of(x);
-  while (node->op->window) node = node->inputs[0].node;
-  if (node->is("cast")) node = node->inputs[0].node;
-  if (!node->is("constant") || node->results[0].size() != 1 || type_of(x).size() != 1) return std::nullopt;
-  return node->attributes.array().to(x.dtype()).item<double>();
-}
-
 class Recognizer {
  public:
   Recognizer(const GraphRef& graph, const ValueSet& pinned) : graph_(graph), pinned_(pinned) {}
@@ -95,6 +86,16 @@ class Recognizer {
     const Value value = resolve(x);
     if (pinned_.contains(value) || (!op.empty() && !value.node->is(op))) return std::nullopt;
     return Call(graph_, *value.node);
+  }
+
+  /// The number that a constant of one element holds.
+  std::optional<double> number_in(const Tensor& x) const {
+    std::optional<Call> call = producer(x);
+    if (!call || type_of(x).size() != 1) return std::nullopt;
+    if (call->node().is("constant")) return (*call)->array().item<double>();
+    const std::optional<double> number =
+        call->node().op->window || call->node().is("cast") ? number_in((*call)[0]) : std::nullopt;
+    return number ? std::optional(scalar_array(*number, x.dtype()).item<double>()) : std::nullopt;
   }
 
   Value resolve(const Tensor& x) const {

@@ -8,6 +8,8 @@ using namespace detail;
 
 namespace {
 
+constexpr int64_t most_unrolled_taps = 49;
+
 struct Geometry {
   int64_t spatial_rank;
   int64_t groups;
@@ -68,7 +70,26 @@ struct Geometry {
                        : contract(a, b, 1, depth_rank);
   }
   Tensor correlate(const Tensor& x, const Tensor& by) const {
-    return ungrouped(multiply(view(pad_for(x, slides, 0.0), patches()), by, spatial_rank + 1));
+    const Tensor padded = pad_for(x, slides, 0.0);
+    const bool is_depthwise = groups > 1 && by.dim(-2) == Dim(1) && by.dim(-1) == Dim(1);
+    if (is_depthwise && type_of(by).size() <= most_unrolled_taps * groups)
+      return sum_of_taps(padded, by.flatten(1).transpose());
+    return ungrouped(multiply(view(padded, patches()), by, spatial_rank + 1));
+  }
+
+  /// With one channel a group there is no matrix to multiply, so each tap is elementwise work along the
+  /// channels.
+  Tensor sum_of_taps(const Tensor& padded, const Tensor& weights) const {
+    const Window all = patches_of(slides);
+    const int64_t rank = spatial_rank + 2;
+    Tensor sum;
+    for (int64_t tap = 0; tap < weights.dim(0).size(); ++tap) {
+      Window shifted = all.axes(0, rank);
+      shifted.offset = all.axes(rank, 2 * rank).position(tap);
+      const Tensor term = widened(view(padded, shifted)) * widened(weights.contiguous()[tap]);
+      sum = sum.is_defined() ? sum + term : term;
+    }
+    return sum.to(padded);
   }
 };
 

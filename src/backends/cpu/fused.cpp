@@ -23,7 +23,7 @@ int64_t round_down(int64_t count, int64_t multiple) {
   return count < multiple ? std::max<int64_t>(count, 1) : count / multiple * multiple;
 }
 
-/// For a kernel that reduces nothing: an axis that some load runs along while the store does not.
+/// For a kernel that reduces nothing: an axis other than the last that some access runs along.
 int transposed_axis(const Kernel& kernel) {
   for (const KernelAccess& access : kernel.accesses) {
     const auto unit = std::ranges::find(access.strides, 1);
@@ -39,6 +39,7 @@ Tiling choose_tile(const Kernel& kernel, int64_t longest) {
   const int last_kept = kernel.kept_rank() - 1;
   Tiling tiling{.row_axis = last - 1, .column_axis = last, .shape = {2, 2}};
   int64_t widest = std::numeric_limits<int64_t>::max();
+  bool is_transposing = false;
   if (kernel.columns_are_contiguous) {
     tiling.row_axis = last;
     tiling.column_axis = last_kept;
@@ -47,7 +48,8 @@ Tiling choose_tile(const Kernel& kernel, int64_t longest) {
     tiling.row_axis = last_kept;
   } else if (const int axis = transposed_axis(kernel); axis >= 0) {
     tiling.row_axis = axis;
-    widest = 32;  // Each cache line that the transposed load touches is used up before it is evicted.
+    widest = 64;
+    is_transposing = true;
   }
 
   const auto element_bytes =
@@ -60,8 +62,9 @@ Tiling choose_tile(const Kernel& kernel, int64_t longest) {
   widest = std::min(widest, capacity);
   tiling.shape.columns = keeps_row || columns <= widest ? columns : round_down(widest, column_multiple);
   // The end of a row that is no multiple of the accumulator goes faster when several rows do it together.
-  const int64_t least_rows =
+  int64_t least_rows =
       tiling.shape.columns % column_multiple != 0 && tiling.shape.columns <= capacity / 2 ? row_multiple : 1;
+  if (is_transposing) least_rows = 32;  // Two cache lines of each column.
   tiling.shape.rows =
       std::min(rows, std::max(round_down(capacity / tiling.shape.columns, row_multiple), least_rows));
   tiling.recomputes =
@@ -74,8 +77,10 @@ Tiling choose_tiling(const FusedStep& step) {
   Tiling tiling = choose_tile(first, std::ranges::max(step.kernels, {}, &Kernel::rows).rows());
   int64_t bytes = 0;  // Of one operand.
   for (const Kernel& kernel : step.kernels) bytes += kernel.rows() * kernel.extent() * int64_t{sizeof(float)};
-  // Far enough ahead to cover the latency of memory, and in a kernel of several passes to reach the next tile.
-  const int64_t tile = first.reduced_rank > 0 && !tiling.recomputes ? tiling.shape.rows * tiling.shape.columns : 0;
+  // Far enough ahead to cover the latency of memory, and in a kernel of several passes to reach the next
+  // tile.
+  const int64_t tile =
+      first.reduced_rank > 0 && !tiling.recomputes ? tiling.shape.rows * tiling.shape.columns : 0;
   if (bytes > l2_bytes()) tiling.prefetch_distance = std::max<int64_t>(tile, 1024);
   tiling.streams = bytes >= smallest_streamed_bytes;
   return tiling;

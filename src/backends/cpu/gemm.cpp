@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "backends/cpu/machine.hpp"
 
@@ -78,17 +77,7 @@ HWY_INLINE void transpose_square(const float* source, const int64_t* column_offs
                                  float* to, int64_t stride) {
   Vector rows[lanes];
   unrolled<lanes>([&](int i) { rows[i] = i < columns ? load(source + column_offsets[i]) : splat(0); });
-#if HWY_TARGET != HWY_SCALAR
-  // Separating even from odd elements rotates the bits of an element's index by one.
-  unrolled<std::countr_zero(unsigned{lanes})>([&](int) {
-    Vector next[lanes];
-    unrolled<lanes / 2>([&](int64_t i) {
-      next[i] = hn::ConcatEven(Floats(), rows[2 * i + 1], rows[2 * i]);
-      next[i + lanes / 2] = hn::ConcatOdd(Floats(), rows[2 * i + 1], rows[2 * i]);
-    });
-    unrolled<lanes>([&](int i) { rows[i] = next[i]; });
-  });
-#endif
+  transpose(rows);
   unrolled<lanes>([&](int i) { store(rows[i], to + i * stride); });
 }
 

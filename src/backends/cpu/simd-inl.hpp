@@ -9,6 +9,7 @@
 
 #include <hwy/highway.h>
 
+#include <bit>
 #include <cstring>
 #include <limits>
 #include <numbers>
@@ -87,6 +88,21 @@ class Partial {
   Mask mask_;
   std::int64_t count_;
 };
+
+/// Swaps the rows and columns of `lanes` vectors.
+HWY_INLINE void transpose([[maybe_unused]] Vector* rows) {
+#if HWY_TARGET != HWY_SCALAR
+  // Separating even from odd elements rotates the bits of an element's index by one.
+  unrolled<std::countr_zero(unsigned{lanes})>([&](int) {
+    Vector next[lanes];
+    unrolled<lanes / 2>([&](int64_t i) {
+      next[i] = hn::ConcatEven(Floats(), rows[2 * i + 1], rows[2 * i]);
+      next[i + lanes / 2] = hn::ConcatOdd(Floats(), rows[2 * i + 1], rows[2 * i]);
+    });
+    unrolled<lanes>([&](int i) { rows[i] = next[i]; });
+  });
+#endif
+}
 
 /// `a > b ? a : b` and `a < b ? a : b`: a NaN in `b` comes through, and one in `a` does not.
 HWY_INLINE Vector greater_or_second(Vector a, Vector b) {

@@ -46,6 +46,11 @@ using TileLoop = void (*)(TileShape shape, const TileView* views);
 TileLoop scalar_loop(ScalarOp op, DType held);
 /// Converts, where at least one of the types is a held type; or copies, where they are equal.
 TileLoop conversion_loop(DType from, DType to);
+/// The same on vectors, between `f32` and a 16-bit float whose elements are neighbours. Null where there is
+/// none.
+TileLoop vector_conversion(DType from, DType to);
+/// Copies 32-bit elements where one side runs along the rows and the other down the columns.
+TileLoop transposing_copy();
 /// `views[0][r, c] = views[1][r, c]`, displaced by `views[2][r, c] * views[3].row_stride`.
 TileLoop gather_loop(DType dtype);
 /// Folds each row of `views[1]` into one element of `views[0]`, or with `down` each column. For `f32`, and

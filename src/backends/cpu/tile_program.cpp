@@ -166,9 +166,22 @@ class TileCompiler {
     ops_->push_back(std::move(op));
   }
 
+  Op conversion(const TileOperand& from, DType from_type, const TileOperand& to, DType to_type) const {
+    const auto crosses = [](const TileOperand& a, const TileOperand& b) {
+      return a.column_stride == 1 && b.row_stride == 1 && b.column_stride > 1;
+    };
+    if (from_type == to_type && size_of(to_type) == 4 && tiling_.shape.rows >= 8 &&
+        (crosses(from, to) || crosses(to, from))) {
+      return {.loop = transposing_copy(), .operands = {to, from}};
+    }
+    const TileLoop fast =
+        from.column_stride == 1 && to.column_stride == 1 ? vector_conversion(from_type, to_type) : nullptr;
+    return {.loop = fast != nullptr ? fast : conversion_loop(from_type, to_type), .operands = {to, from}};
+  }
+
   Place copy(const Place& from, DType from_type, DType to_type) {
     const Place to = temporary(to_type);
-    add({.loop = conversion_loop(from_type, to_type), .operands = {to, operand(from)}});
+    add(conversion(operand(from), from_type, to, to_type));
     return to;
   }
 
@@ -281,8 +294,8 @@ class TileCompiler {
     if (!per_row_) program_.cost_ += 0.2;
     if (is_written_[index]) return;
     const DType type = code_[index].dtype;
-    Op op{.loop = conversion_loop(stored_[value] ? type : held_type(type), type),
-          .operands = {memory(code_[index].access), operand(stored_[value].value_or(held_[value]))}};
+    Op op = conversion(operand(stored_[value].value_or(held_[value])),
+                       stored_[value] ? type : held_type(type), memory(code_[index].access), type);
     if (offset >= 0) {
       op.kind = Op::Kind::displaced_loop;
       op.operands[2] = held_[offset];

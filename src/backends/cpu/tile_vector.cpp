@@ -1,4 +1,6 @@
 // Tile loops for f32, on vectors.
+#include <algorithm>
+
 #include "backends/cpu/machine.hpp"
 #include "backends/cpu/tile.hpp"
 
@@ -245,6 +247,82 @@ HWY_FLATTEN void reduce_down(TileShape shape, const TileView* views) {
   }
 }
 
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2  // Highway's emulation of f16 loses infinities and NaN.
+using Halves = hn::Rebind<std::uint16_t, Floats>;
+
+template <DType dtype>
+HWY_INLINE void convert_vector(const std::uint16_t* from, float* to) {
+  const auto halves = hn::LoadU(Halves(), from);
+  if constexpr (dtype == f16) {
+    store(hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), halves)), to);
+  } else {
+    store(from_bits(hn::ShiftLeft<16>(hn::PromoteTo(Words(), halves))), to);
+  }
+}
+
+template <DType dtype>
+HWY_INLINE void convert_vector(const float* from, std::uint16_t* to) {
+  const Vector x = load(from);
+  if constexpr (dtype == f16) {
+    hn::StoreU(hn::BitCast(Halves(), hn::DemoteTo(hn::Rebind<hwy::float16_t, Floats>(), x)), Halves(), to);
+  } else {
+    const WordVector odd = hn::And(hn::ShiftRight<16>(bits_of(x)), splat_word(1));
+    const WordVector rounded =
+        hn::And(hn::ShiftRight<16>(bits_of(x) + odd + splat_word(0x7fff)), splat_word(0xffff));
+    hn::StoreU(hn::DemoteTo(Halves(), hn::IfThenElse(hn::RebindMask(Words(), hn::IsNaN(x)),
+                                                     splat_word(0x7fc0), rounded)),
+               Halves(), to);
+  }
+}
+
+template <DType dtype, class From, class To>
+void convert_rows(TileShape shape, const TileView* views) {
+  const int64_t whole = shape.columns - shape.columns % lanes;
+  for (int64_t row = 0; row < shape.rows; ++row) {
+    const From* from = &views[1].at<From>(row, 0);
+    To* to = &views[0].at<To>(row, 0);
+    for (int64_t i = 0; i < whole; i += lanes) convert_vector<dtype>(from + i, to + i);
+    if (whole == shape.columns) continue;
+    From rest[lanes] = {};
+    To converted[lanes];
+    std::copy(from + whole, from + shape.columns, rest);
+    convert_vector<dtype>(rest, converted);
+    std::copy_n(converted, shape.columns - whole, to + whole);
+  }
+}
+
+TileLoop conversion_for(DType from, DType to) {
+  if (from == f32 && to == f16) return convert_rows<f16, float, std::uint16_t>;
+  if (from == f32 && to == bf16) return convert_rows<bf16, float, std::uint16_t>;
+  if (from == f16 && to == f32) return convert_rows<f16, std::uint16_t, float>;
+  return from == bf16 && to == f32 ? convert_rows<bf16, std::uint16_t, float> : nullptr;
+}
+#else
+TileLoop conversion_for(DType, DType) { return nullptr; }
+#endif
+
+HWY_FLATTEN void copy_transposed(TileShape shape, const TileView* views) {
+  TileView to = views[0], from = views[1];
+  if (to.column_stride != 1) {
+    std::swap(to.row_stride, to.column_stride);
+    std::swap(from.row_stride, from.column_stride);
+    std::swap(shape.rows, shape.columns);
+  }
+  for (int64_t column = 0; column < shape.columns; column += lanes) {
+    for (int64_t row = 0; row < shape.rows; row += lanes) {
+      const Partial down(shape.rows - row), across(shape.columns - column);
+      Vector square[lanes];
+      unrolled<lanes>([&](int i) {
+        square[i] = column + i < shape.columns ? down.load(&from.at<float>(row, column + i)) : splat(0);
+      });
+      transpose(square);
+      unrolled<lanes>([&](int i) {
+        if (row + i < shape.rows) across.store(square[i], &to.at<float>(row + i, column));
+      });
+    }
+  }
+}
+
 TileLoop reduction_for(ScalarOp op, bool down) {
   using Op = ScalarOp;
   switch (op) {
@@ -261,6 +339,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace plait::detail::cpu {
 
+TileLoop vector_conversion(DType from, DType to) { return PLAIT_SIMD_CHOICE(conversion_for)(from, to); }
+TileLoop transposing_copy() { return PLAIT_SIMD_CHOICE(copy_transposed); }
 void finish_streams() { hwy::FlushStream(); }
 ChainRunner chain_runner() { return PLAIT_SIMD_CHOICE(run_chain); }
 TileLoop vector_reduction(ScalarOp op, bool down) { return PLAIT_SIMD_CHOICE(reduction_for)(op, down); }
