@@ -41,6 +41,11 @@ struct TeamShape {
     if (blocks() == 1) return Reach::block;
     return hardware.has_clusters() && blocks() <= max_cluster_blocks ? Reach::cluster : Reach::grid;
   }
+  /// Bounded by registers, and by the 99 KB of shared memory that every supported GPU gives a block.
+  int64_t most_sequences(const Hardware& hardware) const {
+    const int64_t in_shared_memory = is_half(dtype) ? 32 : reach(hardware) == Reach::cluster ? 12 : 16;
+    return std::min(max_cells_per_thread * block_threads / units, in_shared_memory);
+  }
   int64_t resident_teams(const Hardware& hardware) const {
     // Clusters cannot use the processors that are left over in each group of them.
     return hardware.processors * (reach(hardware) == Reach::cluster ? 7 : 8) / 8 / blocks();
@@ -108,8 +113,7 @@ Launches loop_launches(const CallStep& step, const StepContext& context, const B
   const Reach reach = team.reach(context.hardware);
 
   const int64_t resident_teams = std::max<int64_t>(team.resident_teams(context.hardware) / directions, 1);
-  const int64_t most_sequences =
-      std::min<int64_t>(max_cells_per_thread * block_threads / team.units, is_half(team.dtype) ? 32 : 16);
+  const int64_t most_sequences = team.most_sequences(context.hardware);
   const int64_t waves = ceil_div(count, resident_teams * most_sequences);
   const int64_t sequences = round_up(ceil_div(count, resident_teams * waves), team.sequence_multiple());
   const int64_t teams = std::min(ceil_div(count, sequences), resident_teams) * directions;
