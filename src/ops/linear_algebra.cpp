@@ -50,7 +50,7 @@ bool is_transposed(const Tensor& x) {
 
 Tensors contract_gradient(const Backward& node) {
   const auto [batch, rows, depth, columns] = Ranks(node);
-  const Tensor gradient = node.gradient();
+  const Tensor& gradient = node.gradient();
   // The gradient of transposed weights is computed transposed, so that it lies in memory as they do.
   const Tensor for_b =
       is_transposed(node[1])

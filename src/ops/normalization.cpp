@@ -16,8 +16,8 @@ Tensor standardize(const Tensor& x, const Ints& axes, double epsilon) {
 
 Tensor standardize_gradient(const Backward& node) {
   const Ints axes = reduced_axes(node);
-  const Tensor gradient = node.gradient();
-  const Tensor y = node.result();
+  const Tensor& gradient = node.gradient();
+  const Tensor& y = node.result();
   return (gradient - gradient.mean(axes, true) - y * (gradient * y).mean(axes, true)) *
          inverse_deviation(node);
 }

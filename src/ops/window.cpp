@@ -53,7 +53,7 @@ Tensor add_through(Tensor sum, const Tensor& values, const Window& window, int64
 
 Tensors update_gradient(const Backward& node) {
   const Window window = window_of(node.node());
-  const Tensor gradient = node.gradient();
+  const Tensor& gradient = node.gradient();
   const Tensor part = node.has(2) ? gather_in_range(gradient.flatten(),
                                                     positions(node.graph(), window).flatten() + node[2], 0)
                                         .reshape(window.shape)

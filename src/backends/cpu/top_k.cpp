@@ -91,9 +91,9 @@ class TopKTask final : public Task {
     choose_threads(static_cast<int>(std::min<int64_t>(threads, rows_)),
                    static_cast<double>(rows_) * static_cast<double>(length_ / 2 + 30 * k_));
     // Larger chunks mean fewer maxima to select from, and more to read again.
-    chunk_ = std::clamp<int64_t>(
-        static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(6 * std::sqrt(length_ / k_)))), 64,
-        1024);
+    chunk_ = std::clamp<int64_t>(static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(
+                                     6 * std::sqrt(static_cast<double>(length_) / static_cast<double>(k_))))),
+                                 64, 1024);
     const bool is_long = length_ >= 8 * k_ * chunk_;
     if (!is_long) chunk_ = 0;
     const int64_t capacity = (is_long ? (k_ + 1) * (chunk_ + 1) : length_) + 2 * int64_t{lanes};
