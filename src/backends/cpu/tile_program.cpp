@@ -174,6 +174,9 @@ class TileCompiler {
         (crosses(from, to) || crosses(to, from))) {
       return {.loop = transposing_copy(), .operands = {to, from}};
     }
+    if (from_type == f32 && to_type == f32 && from.column_stride == 0 && to.column_stride == 1) {
+      return {.kind = Op::Kind::chain, .chain = {{Code::load, {from}}, {Code::store, {to}}}};
+    }
     const TileLoop fast =
         from.column_stride == 1 && to.column_stride == 1 ? vector_conversion(from_type, to_type) : nullptr;
     return {.loop = fast != nullptr ? fast : conversion_loop(from_type, to_type), .operands = {to, from}};
@@ -294,13 +297,14 @@ class TileCompiler {
     if (!per_row_) program_.cost_ += 0.2;
     if (is_written_[index]) return;
     const DType type = code_[index].dtype;
-    Op op = conversion(operand(stored_[value].value_or(held_[value])),
-                       stored_[value] ? type : held_type(type), memory(code_[index].access), type);
-    if (offset >= 0) {
-      op.kind = Op::Kind::displaced_loop;
-      op.operands[2] = held_[offset];
-      op.element_size = static_cast<int64_t>(size_of(type));
-    }
+    const DType from_type = stored_[value] ? type : held_type(type);
+    const TileOperand from = operand(stored_[value].value_or(held_[value]));
+    const TileOperand to = memory(code_[index].access);
+    if (offset < 0) return ops_->push_back(conversion(from, from_type, to, type));
+    Op op{.kind = Op::Kind::displaced_loop,
+          .loop = conversion_loop(from_type, type),
+          .operands = {to, from, held_[offset]}};
+    op.element_size = static_cast<int64_t>(size_of(type));
     ops_->push_back(std::move(op));
   }
 
