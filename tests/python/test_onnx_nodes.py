@@ -16,6 +16,10 @@ from onnx.backend.test.loader import load_model_tests
 import plait
 from plait.onnx import backend
 
+pytestmark = pytest.mark.skipif(
+    not onnx.__version__.startswith("1.22."), reason="the cases and their answers are those of onnx 1.22"
+)
+
 # Their expected values come from NumPy's random generator.
 RANDOM = re.compile(r"training_dropout(?!_zero_ratio)")
 
@@ -84,7 +88,7 @@ def passes(case, form, device):
 
 
 @pytest.mark.parametrize(
-    ("form", "least"), [(as_published, 1350), (with_constants, 1350), (with_open_lengths, 1300)]
+    ("form", "least"), [(as_published, 1350), (with_constants, 1350), (with_open_lengths, 1330)]
 )
 def test_none_is_wrong_and_most_pass(form, least, device):
     require(device)

@@ -118,6 +118,16 @@ def test_recurrent_layers_with_lengths(operator, gates, settings, direction, dev
     assert_matches_onnxruntime(model, device, {"x": random((5, 3, 2)), "lengths": np.int32([5, 2, 1])})
 
 
+def test_cropping_may_reach_into_padding(device):
+    imported = load(parse("g (float[n] x) => (y) { y = Pad(x, p) }", p=ints(-4, 2)))
+    assert run(imported, device, x=floats(1, 2, 3))[0].tolist() == [0]
+
+
+def test_quantizing_zeros(device):
+    model = parse("g (float[n] x) => (y, scale, zero) { y, scale, zero = DynamicQuantizeLinear(x) }")
+    assert_matches_onnxruntime(model, device, {"x": floats(0, 0)}, {"x": random(9)})
+
+
 def test_names_survive_shape_arithmetic(device):
     model = parse(
         """g (float[batch,steps,6] x) => (heads, ones) {

@@ -130,17 +130,25 @@ Tensor Builder::pad(const Tensor& x, const Tensor& begin, const Tensor& end, Pad
     fail("{} needs {} amounts of padding at each end, got {}", x, x.rank(), count_of(begin));
   const Entries before = folder_->entries(begin);
   const Entries after = folder_->entries(end);
-  Tensor kept = x;
-  Dims expected = x.shape();
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    if (before[axis].number != 0 || after[axis].number != 0) expected[axis] = Dim();
-    if (before[axis].number >= 0 && after[axis].number >= 0) continue;
-    kept = slice(kept, axis, maximum(-begin[axis], 0), maximum(length(x, axis) + minimum(end[axis], 0), 0));
-  }
+  const auto cropped = [&](Tensor y) {
+    for (int axis = 0; axis < x.rank(); ++axis) {
+      if (before[axis].number >= 0 && after[axis].number >= 0) continue;
+      y = slice(y, axis, maximum(-begin[axis], 0), maximum(length(y, axis) + minimum(end[axis], 0), 0));
+    }
+    return y;
+  };
   const Tensor fill = value.is_defined() ? value.reshape(Dims()) : graph_.full({}, 0, x.dtype());
   require_same_dtype(type_of(x), type_of(fill));
-  return build("pad", {kept, fill}, {{"mode", static_cast<int64_t>(mode)}},
-               {{"begin", maximum(begin, 0)}, {"end", maximum(end, 0)}}, expected);
+  const auto padded = [&](const Tensor& y) {
+    Dims expected = y.shape();
+    for (int axis = 0; axis < x.rank(); ++axis) {
+      if (before[axis].number != 0 || after[axis].number != 0) expected[axis] = Dim();
+    }
+    return build("pad", {y, fill}, {{"mode", static_cast<int64_t>(mode)}},
+                 {{"begin", maximum(begin, 0)}, {"end", maximum(end, 0)}}, expected);
+  };
+  // Cropping may reach into constant padding at the other end. The other modes repeat only what is kept.
+  return mode <= PadMode::constant ? cropped(padded(x)) : padded(cropped(x));
 }
 
 Tensor Builder::iota(const Operand& length) const {

@@ -46,7 +46,7 @@ Tensors translate_dynamic_quantize(const Op& op) {
   const Tensor x = op[0];
   const Tensor low = minimum(x.min(), 0);
   const Tensor range = maximum(x.max(), 0) - low;
-  const Tensor scale = where(range == 0, 1, range) / 255;
+  const Tensor scale = where(range == 0, 1, range / 255);
   const Tensor zero_point = rint(-low / scale).to(u8);
   return {quantized(x / scale, zero_point), scale, zero_point};
 }

@@ -41,9 +41,9 @@ Operator real_reduction(std::string_view name, Formula formula) {
 }
 
 Tensor log_sum_exp(const Reducer& reduce, const Tensor& x) {
-  const Tensor largest = stop_gradient(reduce("max", x, true));
+  const Tensor largest = stop_gradient(widened(reduce("max", x, true)));
   const Tensor shift = where(is_finite(largest), largest, 0);
-  return log(reduce("sum", exp(x - shift))) + reduce("sum", shift);
+  return log(reduce("sum", exp(widened(x) - shift))) + reduce("sum", shift);
 }
 
 Operator position(std::string_view name, Tensor (Tensor::*find)(int64_t, bool, Site) const) {
@@ -96,7 +96,7 @@ Operators reduction_operators() {
       reduction("ReduceSum", [](By reduce, Of x) { return reduce("sum", x); }),
       reduction("ReduceSumSquare", [](By reduce, Of x) { return reduce("sum", square(x)); }),
       real_reduction("ReduceL2", [](By reduce, Of x) { return reduce("norm2", x); }),
-      real_reduction("ReduceLogSum", [](By reduce, Of x) { return log(reduce("sum", x)); }),
+      real_reduction("ReduceLogSum", [](By reduce, Of x) { return log(reduce("sum", widened(x))); }),
       real_reduction("ReduceLogSumExp", log_sum_exp),
       real_reduction("ReduceMean", [](By reduce, Of x) { return reduce("mean", x); }),
       position("ArgMax", &Tensor::argmax),

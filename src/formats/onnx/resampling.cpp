@@ -15,6 +15,8 @@ struct Stretch {
   Tensor scale;
   /// Not yet rounded down.
   Tensor output;
+  /// Whether `output` is sure to be a whole number.
+  bool is_whole = true;
 };
 
 class Resizer {
@@ -35,6 +37,11 @@ class Resizer {
   }
 
   Tensor resize(const Tensor& x, const Stretch& stretch) const {
+    if (mapping_ == Mapping::align_corners && !stretch.is_whole) {
+      fail(
+          "align_corners needs sizes, or scales that are sure to give whole lengths: releases of ONNX "
+          "disagree about the others");
+    }
     const Tensor position = source_positions(stretch);
     const Tensor last = stretch.input - 1;
     if (mode_ == Mode::nearest)
@@ -62,8 +69,7 @@ class Resizer {
       case Mapping::half_pixel: return centred;
       case Mapping::symmetric: return centred + stretch.input / 2 * (1 - count / stretch.output);
       case Mapping::pytorch: return where(count > 1, centred, 0);
-      case Mapping::align_corners:
-        return where(count > 1, steps * (stretch.input - 1) / (stretch.output - 1), 0);
+      case Mapping::align_corners: return where(count > 1, steps * (stretch.input - 1) / (count - 1), 0);
       default: return steps / stretch.scale;
     }
   }
@@ -96,6 +102,11 @@ class Resizer {
   bool is_antialiased_;
 };
 
+bool is_whole(const Op& op, const Tensor& number) {
+  const std::optional<Array> answer = op.known(floor(number) == number);
+  return answer && answer->item<bool>();
+}
+
 /// The axes that may change, from the scales or else from the sizes.
 std::vector<Stretch> stretches_of(const Op& op, const Tensor& scales, const Tensor& sizes) {
   const Tensor x = op[0];
@@ -117,7 +128,8 @@ std::vector<Stretch> stretches_of(const Op& op, const Tensor& scales, const Tens
     } else if (has_sizes) {
       if (!op.is_length_of(given[i], x, axis)) stretches.push_back({axis, input, value / input, value});
     } else if (const std::optional<Array> known = op.known(value); !known || known->item<double>() != 1) {
-      stretches.push_back({axis, input, value, (value * input).to(f32).to(f64)});
+      const Tensor output = (value * input).to(f32).to(f64);
+      stretches.push_back({axis, input, value, output, is_whole(op, value) || is_whole(op, output)});
     }
   }
   return stretches;
