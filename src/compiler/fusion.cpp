@@ -132,7 +132,8 @@ class Fuser {
     if (uses.empty() && !results_.contains(&node)) return;
     const bool may_join =
         kind != OpKind::view && kind != OpKind::iota && kind != OpKind::update && !node.is("contiguous");
-    if (uses.empty() || !may_join || !join_earliest_reader(node)) start_group(node);
+    const bool has_joined = may_join && ((!uses.empty() && join_earliest_reader(node)) || join_sibling(node));
+    if (!has_joined) start_group(node);
   }
 
   /// Makes a use of a view a use of what is behind it.
@@ -246,6 +247,28 @@ class Fuser {
       if (use.group == first.group) read_at(use).member = static_cast<int>(group.members.size());
     }
     add_member(first.group, node, Window(read_at(first).window), *operand, is_stored);
+    return true;
+  }
+
+  /// Joins the next group to run if both are plain elementwise work on one operand, which is then read once.
+  bool join_sibling(Node& node) {
+    if (groups_.empty() || node.op->kind != OpKind::elementwise || committed_.contains(&node) ||
+        row_length_[node.id] > 1)
+      return false;
+    const int index = static_cast<int>(groups_.size()) - 1;
+    const Group& group = groups_.back();
+    if (group.is_call || group.commits || group.has_contraction || group.reduces() ||
+        group.members.size() >= most_members || group.members[0].node->op->kind != OpKind::elementwise ||
+        std::ranges::count(uses_[node.id], index, &Use::group) != 0) {
+      return false;
+    }
+    const auto is_shared = [&](const Read& read) {
+      return !read.from_memory && contains(node.inputs, read.value) &&
+             read.value.node->op->kind != OpKind::view && read.window.is_whole(node.results[0].size());
+    };
+    if (std::ranges::none_of(group.reads, is_shared)) return false;
+    const Window whole = Window::dense(group.space);
+    add_member(index, node, whole, whole, true);
     return true;
   }
 

@@ -14,6 +14,7 @@ FUSED = {
     "views": (1, lambda x, y: (x.transpose()[::2].exp() + y[:, 1::2].transpose()).reshape([-1]), [X, X]),
     "casts": (1, lambda x: (x.to("float16") * 2).to("int32") + 1, [X]),
     "intermediate-output": (1, lambda x: [x.exp(), x.exp() * x], [X]),
+    "siblings": (1, lambda x: [x.exp() + 1, x.exp() * x], [X]),
     "reduction": (1, lambda x, y: ((x - y).square().sum(1) / 96).sqrt(), [X, X]),
     "softmax": (1, lambda x, y: (x / 8 + y).softmax(), [X, ROW]),
     "softmax-by-hand": (1, lambda x: (e := (x - x.max(1, True)).exp()) / e.sum(1, True), [X]),
