@@ -13,7 +13,7 @@ from . import report
 from .compare import Comparison, compare
 from .engines import ENGINES
 from .floors import Floors
-from .rows import ROWS, Row, make_data
+from .rows import MODEL_ROWS, ROWS, Row, make_data
 from .worker import Worker, WorkerError, ask_all
 
 
@@ -30,6 +30,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--rows", default="", metavar="REGEX", help="only the rows whose name matches")
     add("--engines", type=lambda text: text.split(","), metavar="A,B", help=f"of {','.join(ENGINES['cpu'])}")
     add("--size", action="append", default=[], metavar="NAME=N", help="change a size that --list shows")
+    add("--minilm", metavar="FILE", help="add CPU rows for Xenova/all-MiniLM-L6-v2's onnx/model.onnx")
+    add("--resnet", metavar="FILE", help="add a CPU row for an ONNX export of ResNet-50")
     add(
         "--quick", action="store_true", help="5 short rounds, with no floors, and torch_compile only if named"
     )
@@ -53,9 +55,12 @@ def parse_arguments() -> argparse.Namespace:
     if not 1 <= options.threads <= len(os.sched_getaffinity(0)):
         parser.error(f"--threads must be from 1 to {len(os.sched_getaffinity(0))}")
     sizes = {name: int(value) for name, value in (size.split("=") for size in options.size)}
+    models = [replace(row, file=file) for row in MODEL_ROWS if (file := getattr(options, row.kind))]
+    if models and options.device != "cpu":
+        parser.error("the model rows have peers only on the CPU")
     options.rows = [
         replace(row, sizes={name: sizes.get(name, value) for name, value in row.sizes.items()})
-        for row in ROWS[options.device]
+        for row in ROWS[options.device] + models
         if re.search(options.rows, row.name)
     ]
     if not options.rows:

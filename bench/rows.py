@@ -28,6 +28,8 @@ TITLES = {
     "max_pool": "max pool 3x3/2 and gradient, {n}x{c}x{h}x{h}",
     "mlp": "training step, MLP 784-{h}-10, batch {n}",
     "cnn": "training step, CNN, batch {n}",
+    "minilm": "MiniLM-L6, {n}x{t} tokens",
+    "resnet": "ResNet-50, batch {n}",
 }
 
 
@@ -41,6 +43,8 @@ class Row:
     target: float
     dtype: str = "float32"
     device: str = "cpu"
+    # For a published model, its ONNX file.
+    file: str = ""
 
     def __getitem__(self, size: str) -> int:
         return self.sizes[size]
@@ -77,6 +81,12 @@ CPU_ROWS = [
     Row("max-pool", "max_pool", {"n": 32, "c": 64, "h": 112}, 5.0),
     Row("mlp", "mlp", {"n": 64, "h": 256}, 1.7),
     Row("cnn", "cnn", {"n": 64}, 1.7),
+]
+# They join the CPU's rows when their file is given.
+MODEL_ROWS = [
+    Row("minilm-long", "minilm", {"n": 1, "t": 128}, 1.15),
+    Row("minilm-short", "minilm", {"n": 1, "t": 16}, 1.3),
+    Row("resnet", "resnet", {"n": 1}, 1.15),
 ]
 GPU_ROWS = [
     Row("chain", "chain", {"n": 64 << 20}, 1.0),
@@ -147,6 +157,14 @@ def make_data(row: Row) -> Data:
             return classifier((784,), (row["h"], 784), (10, row["h"]))
         case "cnn":
             return classifier((1, 28, 28), (32, 1, 3, 3), (64, 32, 3, 3), (10, 64 * 7 * 7))
+        case "minilm":
+            tokens = rng.integers(0, 30000, (row["n"], row["t"]))
+            return {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "token_type_ids": 0 * tokens}
+        case "resnet":
+            import onnx
+
+            name = onnx.load(row.file, load_external_data=False).graph.input[0].name
+            return {name: normal(row["n"], 3, 224, 224)}
     raise ValueError(row.kind)
 
 
@@ -210,4 +228,10 @@ def least_work(row: Row) -> Work:
             return Work(2 * row["n"] * row["h"] * (2 * 784 + 3 * 10))
         case "cnn":
             return Work(2 * row["n"] * (2 * 784 * 9 * 32 + 3 * 196 * 288 * 64 + 3 * 3136 * 10))
+        case "minilm":
+            # Six layers of width 384: twelve square matrices' worth of weights each, and attention.
+            return Work(6 * row["n"] * row["t"] * (24 * 384**2 + 4 * row["t"] * 384))
+        case "resnet":
+            # Direct convolution; Winograd's needs less.
+            return Work(8.2e9 * row["n"])
     raise ValueError(row.kind)

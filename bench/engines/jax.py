@@ -184,5 +184,5 @@ def describe(device: str) -> str:
 def modes(row: Row, data: Data, threads: int) -> Modes:
     # XLA starts a thread for each core that the process may use, which is `threads`. On the CPU, searching by
     # matmul takes many times as long as FAISS.
-    if row.kind != "hamming" or row.device == "cuda":
+    if not row.file and (row.kind != "hamming" or row.device == "cuda"):
         yield "jit", partial(globals()[row.kind], row, data)

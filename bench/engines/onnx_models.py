@@ -14,8 +14,10 @@ def in_onnx_order(gates: Any) -> Any:
     return np.concatenate([z, r, n])[None]
 
 
-def make_model(row: Row, data: Data) -> tuple[bytes, Data] | None:
-    """The serialised model and its feeds, or nothing for a row that ONNX cannot express."""
+def make_model(row: Row, data: Data) -> tuple[bytes | str, Data] | None:
+    """The serialised model or its file, and its feeds. Nothing for a row that ONNX cannot express."""
+    if row.file:
+        return row.file, data
     node = helper.make_node
     feeds: Data = {name: data[name] for name in ("x", "y") if name in data}
     constants: dict[str, Any] = {}

@@ -21,6 +21,12 @@ def modes(row: Row, data: Data, threads: int) -> Modes:
     model, feeds = made
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    if row.file:
+        # It is fastest with every length known.
+        for declared in onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]).get_inputs():
+            for name, length in zip(declared.shape, feeds[declared.name].shape):
+                if isinstance(name, str):
+                    options.add_free_dimension_override_by_name(name, length)
     # One session for both modes: the idle threads of a second one would spin.
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]

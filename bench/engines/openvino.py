@@ -17,7 +17,7 @@ def describe(device: str) -> str:
     return f"OpenVINO {openvino.__version__.split('-')[0]}"
 
 
-def bound(model: bytes, feeds: Data, threads: int) -> Call:
+def bound(model: bytes | str, feeds: Data, threads: int) -> Call:
     core = openvino.Core()
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
@@ -26,7 +26,10 @@ def bound(model: bytes, feeds: Data, threads: int) -> Call:
         # Otherwise it takes one thread where the two that it is given share a core.
         "ENABLE_HYPER_THREADING": True,
     }
-    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    network = core.read_model(model)
+    # It is fastest with every length known.
+    network.reshape({name: list(array.shape) for name, array in feeds.items()})
+    request = core.compile_model(network, "CPU", settings).create_infer_request()
     for name, array in feeds.items():
         request.set_tensor(name, openvino.Tensor(array, shared_memory=True))
     return warmed(partial(request.infer, share_outputs=True), lambda results: list(results.values()))

@@ -126,7 +126,10 @@ def cnn(b: Builder) -> list[Tensor]:
 
 def compile_row(row: Row, data: Data, threads: int, device: str) -> tuple[Builder, plait.Executable]:
     builder = Builder(row, data)
-    outputs = globals()[row.kind](builder)
+    if row.file:
+        outputs, builder.feeds = plait.onnx.load(row.file).outputs, data
+    else:
+        outputs = globals()[row.kind](builder)
     return builder, plait.compile(outputs, updates=builder.updates, device=device, threads=threads)
 
 

@@ -284,6 +284,8 @@ def describe(device: str) -> str:
 
 
 def modes(row: Row, data: Data, threads: int, compiler: Callable[[Any], Any] | None = None) -> Modes:
+    if row.file:
+        return
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
     torch.set_grad_enabled(row.kind in ("gru_training", "mlp", "cnn"))
