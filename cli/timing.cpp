@@ -52,13 +52,13 @@ struct Roofline {
     const bool is_reference = device.name() == "reference";
     const std::int64_t side = is_reference ? 64 : device.is_host() ? 1024 : 8192;
     const std::int64_t count = std::min<std::int64_t>(32 * side * side, 1 << 28);
-    operations_per_second = options.peak_gflops
-                                ? *options.peak_gflops * 1e9
-                                : 2.0 * side * side * side /
-                                      best_time({side, side}, [](const Tensor& x) { return matmul(x, x); });
-    bytes_per_second = options.peak_gbps ? *options.peak_gbps * 1e9
-                                         : 2.0 * count * size_of(dtype) /
-                                               best_time({count}, [](const Tensor& x) { return x + 1; });
+    const auto product = [](const Tensor& x) { return matmul(x, x); };
+    const auto pass = [](const Tensor& x) { return x + 1; };
+    const double operations = 2.0 * side * side * side;
+    const double bytes = 2.0 * count * size_of(dtype);
+    operations_per_second =
+        options.peak_gflops ? *options.peak_gflops * 1e9 : operations / best_time({side, side}, product);
+    bytes_per_second = options.peak_gbps ? *options.peak_gbps * 1e9 : bytes / best_time({count}, pass);
   }
 
   double arithmetic_seconds(const StepProfile& step) const { return step.operations / operations_per_second; }

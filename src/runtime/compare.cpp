@@ -15,16 +15,20 @@ using namespace detail;
 
 namespace {
 
+double usual_tolerance(DType dtype) {
+  switch (dtype) {
+    case bf16: return 1e-1;
+    case f16: return 2e-2;
+    case f32: return 1e-3;
+    default: return 1e-10;
+  }
+}
+
 double usual_tolerance(const std::vector<Node*>& nodes) {
-  double tolerance = 1e-10;
+  double tolerance = 0;
   for (const Node* node : nodes) {
-    for (const TensorType& type : node->results) {
-      if (node->is("none")) continue;
-      tolerance = std::max(tolerance, type.dtype == bf16  ? 1e-1
-                                      : type.dtype == f16 ? 2e-2
-                                      : type.dtype == f32 ? 1e-3
-                                                          : 0);
-    }
+    if (node->is("none")) continue;
+    for (const TensorType& type : node->results) tolerance = std::max(tolerance, usual_tolerance(type.dtype));
   }
   return tolerance;
 }
