@@ -23,3 +23,7 @@ if(EXISTS ${debian_dataset})
   set_tests_properties(example.fashion_mnist PROPERTIES PASS_REGULAR_EXPRESSION
                        "test accuracy 0\\.(8[7-9]|9).*search precision 0\\.[89].*wrote")
 endif()
+
+# It needs a model and data, which tests/python/test_model_examples.py makes.
+add_executable(fine_tune fine_tune.cpp)
+target_link_libraries(fine_tune PRIVATE plait::plait)
