@@ -12,7 +12,7 @@ TANH_SCALE = math.sqrt(2 / math.pi)
 
 
 def run_beside_reference(device, build, *shapes, with_gradients=True):
-    """The CPU's plan for `build`, after checking its values and gradients on `device` against the reference."""
+    """The CPU's plan for `build`, once its values and gradients on `device` match the reference."""
     rng = np.random.default_rng(0)
     feeds = {f"x{i}": rng.standard_normal(shape).astype("float32") for i, shape in enumerate(shapes)}
     graph = plait.Graph()
