@@ -28,8 +28,6 @@ def assert_matches(results, expected, precision=None):
 
 def compiled(path, device, precision):
     require(device)
-    if precision and device == "cpu" and path.name != "model.onnx":
-        pytest.skip("16-bit products are for GPUs; MiniLM checks them on the CPU")
     return compile_for(device, plait.onnx.load(path, precision=precision).outputs)
 
 
