@@ -14,14 +14,16 @@
 namespace plait::detail::cuda {
 namespace {
 
-/// What the calling convention sees of a function: the size of each value, and whether it is floating-point.
+/// What the calling convention sees of a value. A pointer passes as an integer does.
+template <class T>
+std::string passed_as() {
+  using Passed = std::conditional_t<std::is_pointer_v<T>, std::uintptr_t, T>;
+  return std::to_string(sizeof(Passed)) + (std::is_floating_point_v<T> ? "f " : " ");
+}
+
 template <class Result, class... Parameters>
 std::string convention(Result (* /*function*/)(Parameters...)) {
-  const auto spell = [](std::size_t size, bool is_floating) {
-    return std::to_string(size) + (is_floating ? "f " : " ");
-  };
-  return (spell(sizeof(Result), false) + ... +
-          spell(sizeof(Parameters), std::is_floating_point_v<Parameters>));
+  return (passed_as<Result>() + ... + passed_as<Parameters>());
 }
 
 #define PLAIT_QUOTE(symbol) #symbol

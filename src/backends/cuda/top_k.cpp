@@ -119,7 +119,8 @@ Launches top_k_launches(const TopKProblem& problem, const StepContext& context) 
   if (capacity_of(problem) > longest_sort(problem)) return by_merging(problem, context.scratch);
 
   // This length makes the chunks about as many as the elements of the k best.
-  const auto balanced = static_cast<int64_t>(std::sqrt(static_cast<double>(problem.length / problem.k) / 2));
+  const double elements_per_result = static_cast<double>(problem.length) / static_cast<double>(problem.k);
+  const auto balanced = static_cast<int64_t>(std::sqrt(elements_per_result / 2));
   const int64_t chunk = std::clamp<int64_t>(power_of_two_above(balanced), 32, 512);
   // The starts of the chosen chunks need shared memory too.
   const bool has_room = 2 * capacity_of(problem) <= longest_sort(problem);
