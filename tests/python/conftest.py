@@ -14,6 +14,7 @@ DEVICES = os.environ.get("PLAIT_TEST_DEVICES", "reference,cpu,cuda").split(",")
 def pytest_addoption(parser):
     parser.addoption("--peers", action="store_true", help="also compare with PyTorch")
     parser.addoption("--models", action="store_true", help="also download and check published models")
+    parser.addoption("--random-weights", action="store_true", help="with --models: download nothing")
 
 
 def pytest_generate_tests(metafunc):

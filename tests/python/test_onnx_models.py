@@ -32,7 +32,9 @@ def compiled(path, device, precision):
 
 
 @pytest.fixture(scope="module")
-def minilm():
+def minilm(pytestconfig):
+    if pytestconfig.getoption("random_weights"):
+        pytest.skip("the published file is needed")
     from huggingface_hub import hf_hub_download
 
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
@@ -105,11 +107,53 @@ def export(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def resnet(export):
+def published(pytestconfig):
+    """Downloads a model, or with --random-weights builds one of the same shape."""
+    import torch
+
+    def load(architecture, name, **shape):
+        if not pytestconfig.getoption("random_weights"):
+            return architecture.from_pretrained(name)
+        torch.manual_seed(0)
+        model = architecture(architecture.config_class(**shape))
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.weight.data.uniform_(
+                    0.5, 0.9
+                )  # Untrained statistics would let activations outgrow f16.
+        return model
+
+    return load
+
+
+@pytest.fixture(scope="module")
+def exported_minilm(export, published):
+    from transformers import BertModel
+
+    shape = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+    return export(
+        published(BertModel, "sentence-transformers/all-MiniLM-L6-v2", **shape),
+        lambda model, *tokens: (model(*tokens).last_hidden_state,),
+        sentences(2, 9),
+        [{0: "batch", 1: "length"}] * 3,
+    )
+
+
+@each_precision
+def test_minilm_from_pytorch(exported_minilm, fused_device, precision):
+    path, original = exported_minilm
+    executable = compiled(path, fused_device, precision)
+    for shape in [(1, 7), (3, 33), (2, 128)]:
+        feeds = sentences(*shape)
+        assert_matches(run(executable, feeds), original(feeds), precision)
+
+
+@pytest.fixture(scope="module")
+def resnet(export, published):
     from transformers import ResNetForImageClassification
 
     return export(
-        ResNetForImageClassification.from_pretrained("microsoft/resnet-50"),
+        published(ResNetForImageClassification, "microsoft/resnet-50", num_labels=1000),
         lambda model, images: (model(images).logits,),
         {"images": random((2, 3, 224, 224))},
         [{0: "batch", 2: "height", 3: "width"}],
@@ -126,11 +170,13 @@ def test_resnet(resnet, fused_device, precision):
 
 
 @pytest.fixture(scope="module")
-def whisper_encoder(export):
+def whisper_encoder(export, published):
     from transformers import WhisperModel
 
     return export(
-        WhisperModel.from_pretrained("openai/whisper-tiny").encoder,
+        published(
+            WhisperModel, "openai/whisper-tiny", d_model=384, encoder_layers=4, encoder_attention_heads=6
+        ).encoder,
         lambda model, features: (model(features).last_hidden_state,),
         {"features": random((2, 80, 3000))},
         [{0: "batch"}],
@@ -150,7 +196,7 @@ CACHE = [f"{kind}_{layer}" for layer in range(6) for kind in ("keys", "values")]
 
 
 @pytest.fixture(scope="module")
-def distilgpt2(export):
+def distilgpt2(export, published):
     import torch
     from transformers import DynamicCache, GPT2LMHeadModel
 
@@ -165,7 +211,7 @@ def distilgpt2(export):
         return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
 
     return export(
-        GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2"),
+        published(GPT2LMHeadModel, "distilbert/distilgpt2", n_layer=6),
         step,
         {"tokens": np.ones((2, 3), np.int64), **{name: random((2, 12, 5, 64)) for name in CACHE}},
         [{0: "batch", 1: "steps"}, *[{0: "batch", 2: "past"}] * len(CACHE)],
