@@ -14,7 +14,8 @@ constexpr int64_t most_growth = 4;
 /// The operands count too: a small sum of a large weight is much work.
 bool is_large(const Node& node) {
   return node.results[0].size() >= smallest_prepared ||
-         std::ranges::any_of(node.inputs, [](const Value& input) { return input.type().size() >= smallest_prepared; });
+         std::ranges::any_of(node.inputs,
+                             [](const Value& input) { return input.type().size() >= smallest_prepared; });
 }
 
 /// A name for the value that is the same in every plan, or nothing if it should not be prepared.

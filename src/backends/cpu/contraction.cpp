@@ -93,7 +93,8 @@ class ContractionTask final : public Task {
       const bool can_cut_columns = column_block_ > width;
       const bool is_even = tasks % threads() == 0 || tasks >= 6 * int64_t{threads()};
       if (is_even || (row_block_ <= strip_rows && !can_cut_columns)) return;
-      const bool prefers_columns = row_block_ <= strip_rows || (packs_b_ ? 4 : 1) * column_block_ >= row_block_;
+      const bool prefers_columns =
+          row_block_ <= strip_rows || (packs_b_ ? 4 : 1) * column_block_ >= row_block_;
       ++(can_cut_columns && prefers_columns ? column_blocks : row_blocks);
     }
   }

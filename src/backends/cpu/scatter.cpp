@@ -8,7 +8,8 @@ template <class T>
 class ScatterTask final : public Task {
  public:
   ScatterTask(const CallStep& step, int threads) : step_(step) {
-    choose_threads(threads, static_cast<double>(step.outputs[0].window.size() + step.inputs[2].window.size()));
+    choose_threads(threads,
+                   static_cast<double>(step.outputs[0].window.size() + step.inputs[2].window.size()));
     const Shape& shape = step.outputs[0].window.shape;
     width_ = round_up(ceil_div(shape[2], ceil_div(this->threads(), shape[0])), 16);
   }
@@ -24,7 +25,8 @@ class ScatterTask final : public Task {
       T* result = frame.at<T>(step_.outputs[0]) + outer * length * inner;
       const auto row_of = [&]<class Element>(int input, int64_t row, Element) {
         const Strides& strides = step_.inputs[input].window.strides;
-        return [start = frame.at<const Element>(step_.inputs[input]) + outer * strides[0] + row * strides[1], step = strides[2]](int64_t i) { return start[i * step]; };
+        return [start = frame.at<const Element>(step_.inputs[input]) + outer * strides[0] + row * strides[1],
+                step = strides[2]](int64_t i) { return start[i * step]; };
       };
       for (int64_t row = 0; row < length; ++row) {
         const auto base = row_of(0, row, T());

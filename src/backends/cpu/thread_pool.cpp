@@ -46,8 +46,10 @@ class ThreadPool {
   void reserve(int threads) {
     const std::scoped_lock lock(growth_);
     try {
-      for (; started_ < threads; ++started_) std::thread([this, thread = started_] { serve(thread); }).detach();
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the threads that exist take every task.
+      for (; started_ < threads; ++started_)
+        std::thread([this, thread = started_] { serve(thread); }).detach();
+    } catch (
+        const std::system_error&) {  // NOLINT(bugprone-empty-catch): the threads that exist take every task.
     }
   }
 
@@ -141,7 +143,9 @@ ThreadPool& pool() {
 
 int available_threads() {
   cpu_set_t allowed;
-  const int count = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : static_cast<int>(std::thread::hardware_concurrency());
+  const int count = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                        ? CPU_COUNT(&allowed)
+                        : static_cast<int>(std::thread::hardware_concurrency());
   return std::clamp(count, 1, most_threads);
 }
 
