@@ -11,6 +11,8 @@ constexpr int64_t band_rows = 48;
 /// With several blocks of depth, the sums of this many rows wait in the second-level cache.
 constexpr int64_t most_waiting_rows = 8 * band_rows;
 
+constexpr std::size_t most_fetched = 3;
+
 /// The size of equal blocks, each a multiple of `unit`, that cut `length` into at most `count`.
 int64_t block_size(int64_t length, int64_t count, int64_t unit) {
   return round_up(ceil_div(length, count), unit);
@@ -49,6 +51,11 @@ class ContractionTask final : public Task {
                                        .shape = {band_rows, column_block_},
                                        .product_stride = sum_stride_});
     epilogue_scratch_ = reserve_for_each_thread(epilogue_->scratch_bytes());
+    for (const Instruction& instruction : epilogue.instructions) {
+      if (instruction.access < 0 || instruction.dtype != f32 || fetched_.size() == most_fetched) continue;
+      const Strides& strides = epilogue.accesses[instruction.access].strides;
+      if (strides[1] != 0 && strides[2] == 1) fetched_.push_back(instruction.access);
+    }
   }
 
   void run(const Frame& frame) const override {
@@ -91,7 +98,11 @@ class ContractionTask final : public Task {
       column_block_ = block_size(columns, column_blocks, width);
       const int64_t tasks = step_.batches() * ceil_div(rows, row_block_) * ceil_div(columns, column_block_);
       const bool can_cut_columns = column_block_ > width;
-      const bool is_even = tasks % threads() == 0 || tasks >= 6 * int64_t{threads()};
+      // Large blocks are cut further where that repeats no packing, so that a slow core can hand work to a
+      // fast one.
+      const bool is_coarse = threads() > 1 && !packs_b_ && row_block_ > 4 * band_rows &&
+                             row_block_ * column_block_ * step_.depth() > (8 << 20);
+      const bool is_even = !is_coarse && (tasks % threads() == 0 || tasks >= 6 * int64_t{threads()});
       if (is_even || (row_block_ <= strip_rows && !can_cut_columns)) return;
       const bool prefers_columns =
           row_block_ <= strip_rows || (packs_b_ ? 4 : 1) * column_block_ >= row_block_;
@@ -148,9 +159,18 @@ class ContractionTask final : public Task {
         product.c_stride = sum_stride_;
         product.c = thread_scratch<float>(frame, thread, sum_scratch_) +
                     (is_one_pass() ? 0 : (row - first_row) * sum_stride_);
-        gemm_.multiply(product);
-        if (k + product.depth < depth) continue;
+        if (k + product.depth < depth) {
+          gemm_.multiply(product);
+          continue;
+        }
         epilogue_->aim(slots, step_.epilogue, frame, std::array{batch, row, first_column});
+        std::array<BlockProduct::Upcoming, most_fetched> upcoming;
+        std::ranges::transform(fetched_, upcoming.begin(), [&](int access) {
+          return BlockProduct::Upcoming{reinterpret_cast<const float*>(slots[access]),
+                                        step_.epilogue.accesses[access].strides[1]};
+        });
+        product.upcoming = std::span(upcoming).first(fetched_.size());
+        gemm_.multiply(product);
         slots[epilogue_->product_slot()] = reinterpret_cast<std::byte*>(product.c);
         epilogue_->run_elements(0, slots, {product.rows, product.columns}, frame);
       }
@@ -165,6 +185,8 @@ class ContractionTask final : public Task {
   int64_t row_block_ = 0, column_block_ = 0, depth_block_ = 0;
   /// Without one, the sums are made in the result itself.
   std::optional<TileProgram> epilogue_;
+  /// The accesses of the epilogue that are prefetched during the product, such as the result and a residual.
+  std::vector<int> fetched_;
   int64_t sum_stride_ = 0;
   std::size_t a_scratch_ = 0, b_scratch_ = 0, sum_scratch_ = 0, epilogue_scratch_ = 0;
 };

@@ -5,13 +5,13 @@
 namespace plait::detail::cpu {
 namespace {
 
-/// A tile's temporaries, with what is loaded and stored, should stay in a 32 KB first-level cache.
-constexpr int64_t tile_bytes = 16 << 10;
+/// A tile's temporaries, with what is loaded, should stay in the first-level cache beside what is prefetched.
+int64_t tile_bytes() { return l1_bytes() * 2 / 3; }
 /// A row up to this size is kept whole between passes. The second-level cache is cheaper than recomputing.
 constexpr int64_t longest_kept_row_bytes = 128 << 10;
 /// A result this large would be gone from the caches before anything read it, so it is not read in to be
 /// overwritten.
-constexpr int64_t smallest_streamed_bytes = 12 << 20;
+constexpr int64_t smallest_streamed_bytes = 24 << 20;
 /// The vector machine works on multiples of these.
 constexpr int64_t column_multiple = 128;
 constexpr int64_t row_multiple = 8;
@@ -54,7 +54,7 @@ Tiling choose_tile(const Kernel& kernel, int64_t longest) {
 
   const auto element_bytes =
       static_cast<int64_t>(TileProgram(kernel, tiling).bytes_per_element() + sizeof(float));
-  const int64_t capacity = std::max(tile_bytes / element_bytes, column_multiple);
+  const int64_t capacity = std::max(tile_bytes() / element_bytes, column_multiple);
   const int64_t columns = kernel.shape.size() == 1 ? longest : kernel.shape[tiling.column_axis];
   const int64_t rows = tiling.row_axis < 0 ? 1 : kernel.shape[tiling.row_axis];
   const bool keeps_row = kernel.reduced_rank == 1 && !kernel.columns_are_contiguous &&

@@ -60,6 +60,12 @@ void multiply(const BlockProduct& product) {
     for (int64_t column = 0; column < product.columns;
          column += panel_width, panel += product.b_panel_stride) {
       const int64_t vectors = (std::min(product.columns - column, panel_width) + lanes - 1) / lanes;
+      for (const BlockProduct::Upcoming& matrix : product.upcoming) {
+        for (int64_t i = row; i < row + rows; ++i) {
+          for (int64_t j = 0; j < vectors * lanes; j += 16)
+            prefetch(matrix.data + i * matrix.row_stride + column + j);
+        }
+      }
       tiles[(rows - 1) * panel_vectors + vectors - 1](product, product.a.first + row, panel,
                                                       product.c + row * product.c_stride + column);
     }

@@ -34,6 +34,12 @@ struct BlockProduct {
   float* c;
   int64_t c_stride;
   bool accumulates = false;
+  /// Matrices laid out as `c` is that will be needed next, and are fetched while the multipliers are busy.
+  struct Upcoming {
+    const float* data;
+    int64_t row_stride;
+  };
+  std::span<const Upcoming> upcoming = {};
 };
 
 struct Gemm {

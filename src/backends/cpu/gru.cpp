@@ -142,6 +142,11 @@ class GruTask : public Task {
     }
   }
 
+  /// In an operand with `gates` blocks of units, going forward through the loop.
+  int64_t distance_to_next_step(const Block& block, int64_t gates) const {
+    return (cell_.runs_backward(block.direction) ? -1 : 1) * batch_ * directions_ * gates * units_;
+  }
+
   /// One gate's part of a row of three.
   float* gate_of(float* row, int gate) const { return row != nullptr ? row + gate * units_ : nullptr; }
 
@@ -202,7 +207,11 @@ class GruForwardTask final : public GruTask {
                 *u = plane(block, source, row);
     float *z = plane(block, update, row), *r = plane(block, reset, row);
     float* reset_state = cell_.reset_after ? nullptr : plane(block, seen, row);
+    const float* next = x + distance_to_next_step(block, 3);
     for_units([&](auto read, auto write) {
+      // Each step's rows are far from the last one's, where the hardware would not look.
+      unrolled<3>([&](int gate) { prefetch(next + gate * units_); });
+      next += lanes;
       write(activate(cell_.update, read(x_z) + read(z)), z);
       const Vector gate = activate(cell_.reset, read(x_r) + read(r));
       write(gate, r);
@@ -228,7 +237,9 @@ class GruForwardTask final : public GruTask {
                 *product = plane(block, proposal, row);
     float *h = plane(block, state, row), *kept_z = gate_of(kept_gates, cell_.update_block());
     float *kept_r = gate_of(kept_gates, cell_.reset_block()), *kept_o = gate_of(kept_gates, 2);
+    const float* next_y = y != nullptr ? y + distance_to_next_step(block, 1) : h;
     for_units([&](auto read, auto write) {
+      prefetch(std::exchange(next_y, next_y + lanes));
       const Vector z = read(z_row), r = read(r_row), p = read(h), c = read(product) + read(bias);
       const Vector o =
           activate(cell_.output, cell_.reset_after ? hn::MulAdd(r, c, read(x_o)) : c + read(x_o));

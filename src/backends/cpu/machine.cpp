@@ -38,6 +38,12 @@ bool has_vector_popcount() {
   return has;
 }
 
+std::int64_t l1_bytes() {
+  static const std::int64_t bytes =
+      std::clamp<std::int64_t>(sysconf(_SC_LEVEL1_DCACHE_SIZE), 32 << 10, 128 << 10);
+  return bytes;
+}
+
 std::int64_t l2_bytes() {
   static const std::int64_t bytes =
       std::clamp<std::int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 256 << 10, 2 << 20);

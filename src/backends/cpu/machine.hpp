@@ -14,7 +14,8 @@ enum class InstructionSet : std::uint8_t { baseline, avx2, avx512 };
 InstructionSet instruction_set();
 /// Whether that is AVX-512 with VPOPCNT.
 bool has_vector_popcount();
-/// Bytes in one core's second-level cache.
+/// Bytes in one core's first- and second-level data caches.
+std::int64_t l1_bytes();
 std::int64_t l2_bytes();
 
 template <class Function>

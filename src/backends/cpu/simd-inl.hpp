@@ -138,16 +138,23 @@ inline constexpr float ln2_low = static_cast<float>(std::numbers::ln2 - 0.693359
 
 HWY_INLINE Vector exp(Vector x) {
   x = greater_or_second(splat(-104), lesser_or_second(splat(89), x));
-  // Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
-  const Vector rounder = splat(0x1.8p23F);
+  // x = n ln 2 + r. Adding the rounder leaves n in the low bits: whole, or with AVX-512 in sixteenths.
+  constexpr bool has_table = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3;
+  const Vector rounder = splat(has_table ? 0x1.8p19F : 0x1.8p23F);
   const Vector shifted = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), rounder);
   const Vector n = shifted - rounder;
   const Vector r = hn::NegMulAdd(n, splat(ln2_low), hn::NegMulAdd(n, splat(ln2_high), x));
-  const Vector y =
-      polynomial(r, 0.0013814579F, 0.00836874731F, 0.041668389F, 0.166665196F, 0.49999994F, 1.0F, 1.0F);
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  // 2^(i/16), in one register.
+  alignas(64) static constexpr float powers[] = {
+      1.0F,        1.04427378F, 1.09050773F, 1.13878863F, 1.18920712F, 1.24185781F, 1.29683955F, 1.35425555F,
+      1.41421356F, 1.47682615F, 1.54221083F, 1.61049033F, 1.68179283F, 1.75625216F, 1.83400809F, 1.91520656F};
+  const Vector power{_mm512_permutexvar_ps(bits_of(shifted).raw, load(powers).raw)};
+  const Vector y = hn::MulAdd(power * r, polynomial(r, 1.0F / 6, 0.5F, 1.0F), power);
   return Vector{_mm512_scalef_ps(y.raw, n.raw)};
 #else
+  const Vector y =
+      polynomial(r, 0.0013814579F, 0.00836874731F, 0.041668389F, 0.166665196F, 0.49999994F, 1.0F, 1.0F);
   // Two factors, so that results can be subnormal or overflow.
   const WordVector biased = bits_of(shifted) - splat_word(0x4B400000 - 2 * 127);
   const WordVector half = hn::ShiftRight<1>(biased);

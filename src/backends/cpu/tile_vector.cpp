@@ -206,6 +206,22 @@ HWY_INLINE float combine_lanes(Vector value) {
 constexpr int streams = 8;
 
 template <ScalarOp op>
+HWY_INLINE void fold_streams(Vector* running, const Vector* next) {
+  if constexpr (op == ScalarOp::maximum || op == ScalarOp::minimum) {
+    // The plain instructions keep a NaN that is already there, so only new ones need looking for.
+    Mask has_nan = hn::IsNaN(next[0]);
+    unrolled<streams - 1>([&](int k) { has_nan = hn::Or(has_nan, hn::IsNaN(next[k + 1])); });
+    if (HWY_LIKELY(hn::AllFalse(Floats(), has_nan))) {
+      return unrolled<streams>([&](int k) {
+        running[k] = op == ScalarOp::maximum ? greater_or_second(next[k], running[k])
+                                             : lesser_or_second(next[k], running[k]);
+      });
+    }
+  }
+  unrolled<streams>([&](int k) { running[k] = combine<op>(running[k], next[k]); });
+}
+
+template <ScalarOp op>
 HWY_FLATTEN void reduce_across(TileShape shape, const TileView* views) {
   const int64_t whole = shape.columns - shape.columns % lanes;
   const Partial tail(shape.columns - whole);
@@ -218,7 +234,9 @@ HWY_FLATTEN void reduce_across(TileShape shape, const TileView* views) {
       unrolled<streams>([&](int64_t k) { running[k] = load(x + k * lanes); });
       for (i = int64_t{streams} * lanes; i + int64_t{streams} * lanes <= whole;
            i += int64_t{streams} * lanes) {
-        unrolled<streams>([&](int64_t k) { running[k] = combine<op>(running[k], load(x + i + k * lanes)); });
+        Vector next[streams];
+        unrolled<streams>([&](int64_t k) { next[k] = load(x + i + k * lanes); });
+        fold_streams<op>(running, next);
       }
       unrolled<streams / 2>([&](int k) { running[k] = combine<op>(running[k], running[k + streams / 2]); });
       total = combine<op>(combine<op>(total, combine<op>(running[0], running[1])),
