@@ -48,8 +48,8 @@ class ThreadPool {
     try {
       for (; started_ < threads; ++started_)
         std::thread([this, thread = started_] { serve(thread); }).detach();
-    } catch (
-        const std::system_error&) {  // NOLINT(bugprone-empty-catch): the threads that exist take every task.
+    } catch (const std::system_error&) {
+      return;  // The threads that exist take every task.
     }
   }
 

@@ -89,7 +89,7 @@ class TopKTask final : public Task {
         k_(step.attributes.integer("k")) {
     flip_ = (step.attributes.flag("largest") ? 0 : -1) ^ (step.inputs[0].dtype == u32 ? lowest_key : 0);
     choose_threads(static_cast<int>(std::min<int64_t>(threads, rows_)),
-                   static_cast<double>(rows_) * static_cast<double>(length_ / 2 + 30 * k_));
+                   static_cast<double>(rows_) * static_cast<double>(length_ + 60 * k_) / 2);
     // Larger chunks mean fewer maxima to select from, and more to read again.
     chunk_ = std::clamp<int64_t>(static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(
                                      6 * std::sqrt(static_cast<double>(length_) / static_cast<double>(k_))))),
