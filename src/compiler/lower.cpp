@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "compiler/passes.hpp"
+#include "compiler/merge_projections.hpp"
 #include "ops/build.hpp"
 
 namespace plait::detail {
@@ -135,7 +135,8 @@ Lowered lower(const Dataflow& dataflow, const Target& target, const Evaluator& e
               const std::vector<const Variable*>& bound_variables) {
   std::unordered_set<const Variable*> changing(bound_variables.begin(), bound_variables.end());
   for (const Dataflow::Write& write : dataflow.writes) changing.insert(write.variable.get());
-  return Lowering(target, evaluate, std::move(changing)).run(dataflow);
+  const Dataflow merged = target.optimizes() ? merge_projections(dataflow, changing) : dataflow;
+  return Lowering(target, evaluate, std::move(changing)).run(merged);
 }
 
 Array evaluate_now(const Tensor& tensor, const Evaluator& evaluate) {

@@ -55,32 +55,81 @@ class Recognizer {
     return std::nullopt;
   }
 
-  /// `softmax(q @ k * scale + mask) @ v`.
+  /// `softmax(q @ k * scale + mask) @ v`, where the softmax may be in `f32` between 16-bit products.
   std::optional<Tensor> attention(const Call& call) const {
-    const std::optional<Tensor> unguarded = without_nan_guard(call[0]);
-    const std::optional<Call> softmax = producer(unguarded.value_or(call[0]), "softmax");
+    const Tensor weights = before_cast(call[0]);
+    const std::optional<Tensor> unguarded = without_nan_guard(weights);
+    const std::optional<Call> softmax = producer(before_cast(unguarded.value_or(weights)), "softmax");
     if (!softmax || axis_of(*softmax) != softmax->type(0).rank() - 1) return std::nullopt;
-    std::vector<std::pair<Tensor, Tensor>> readings = {{(*softmax)[0], {}}};
-    if (const std::optional<Call> sum = producer((*softmax)[0], "add"))
-      readings = {{(*sum)[0], (*sum)[1]}, {(*sum)[1], (*sum)[0]}};
-    for (auto [scores, mask] : readings) {
-      const double scale = strip_scale(scores);
-      const std::optional<Call> product = producer(scores, "matmul");
-      if (!product || scores.shape() != call[0].shape() ||
-          std::min({(*product)[0].rank(), (*product)[1].rank(), call[1].rank()}) < 2)
-        continue;
-      const Dims batch = part(call.result_type().shape, 0, call.result_type().rank() - 2);
-      const auto batched = [&](const Tensor& x) {
-        return x.broadcast_to(joined(batch, part(x.shape(), x.rank() - 2)));
-      };
-      if (mask.is_defined()) mask = batched(mask.broadcast_to(scores.shape()));
-      return apply("attention", {batched((*product)[0]), batched((*product)[1]), batched(call[1]), mask},
-                   {{"scale", scale}, {"zeroes_nan", unguarded.has_value()}});
-    }
-    return std::nullopt;
+    std::optional<Scores> scores = scores_in((*softmax)[0], 6);
+    if (!scores || scores->q.dtype() != call.dtype(1) ||
+        std::min({scores->q.rank(), scores->k.rank(), call[1].rank()}) < 2)
+      return std::nullopt;
+    const Dims batch = part(call.result_type().shape, 0, call.result_type().rank() - 2);
+    const auto batched = [&](const Tensor& x) {
+      return x.broadcast_to(joined(batch, part(x.shape(), x.rank() - 2)));
+    };
+    if (scores->mask.is_defined()) scores->mask = batched(scores->mask.broadcast_to(weights.shape()));
+    return apply("attention", {batched(scores->q), batched(scores->k), batched(call[1]), scores->mask},
+                 {{"scale", scores->scale}, {"zeroes_nan", unguarded.has_value()}});
   }
 
  private:
+  /// `q @ k * scale + mask`.
+  struct Scores {
+    Tensor q, k;
+    double scale = 1;
+    Tensor mask;
+  };
+
+  /// Reads `x` as scores, through at most `depth` operations.
+  std::optional<Scores> scores_in(const Tensor& x, int depth) const {
+    const std::optional<Call> call = producer(before_cast(x));
+    if (!call || depth == 0) return std::nullopt;
+    if (call->node().is("matmul")) {
+      Scores scores{(*call)[0], (*call)[1]};
+      // A 16-bit query is scaled first to keep the product from overflowing.
+      if (!is_half(call->dtype(0))) scores.scale = strip_scale(scores.q) * strip_scale(scores.k);
+      return scores;
+    }
+    const auto inner = [&](const Tensor& operand) {
+      return operand.shape() == x.shape() ? scores_in(operand, depth - 1) : std::nullopt;
+    };
+    for (const int side : {0, 1}) {
+      if (std::optional<Scores> scores = call->node().is("add") ? inner((*call)[side]) : std::nullopt) {
+        const Tensor term = (*call)[1 - side];
+        scores->mask = scores->mask.is_defined() ? widened(scores->mask) + widened(term) : term;
+        return scores;
+      }
+      if (!call->node().is("where") || !blocks_any_score((*call)[2 - side])) continue;
+      if (std::optional<Scores> scores = inner((*call)[1 + side])) {
+        const Tensor blocked = widened((*call)[2 - side]);
+        const Tensor open = scores->mask.is_defined() ? widened(scores->mask) : full_like(blocked, 0);
+        scores->mask = side == 0 ? where((*call)[0], open, blocked) : where((*call)[0], blocked, open);
+        return scores;
+      }
+    }
+    Tensor unscaled = before_cast(x);
+    const double scale = strip_scale(unscaled);
+    std::optional<Scores> scores = unscaled.is(before_cast(x)) ? std::nullopt : inner(unscaled);
+    if (!scores || scores->mask.is_defined()) return std::nullopt;
+    scores->scale *= scale;
+    return scores;
+  }
+
+  /// Whether adding `x` to a score is as good as replacing the score. A finite one leaves a wholly masked row
+  /// with gradients, so it will do only where none pass.
+  bool blocks_any_score(const Tensor& x) const {
+    const double number = number_in(x).value_or(0);
+    return number <= -1e30 && (std::isinf(number) || pinned_.empty());
+  }
+
+  /// What `x` was before a cast between `f32` and 16 bits, or else `x`.
+  Tensor before_cast(const Tensor& x) const {
+    const std::optional<Call> cast = producer(x, "cast");
+    return cast && compute_type(cast->dtype(0)) == f32 && compute_type(x.dtype()) == f32 ? (*cast)[0] : x;
+  }
+
   /// What made `x`, unless a gradient is asked of `x`, which must then stay on the way to the loss.
   std::optional<Call> producer(const Tensor& x, std::string_view op = {}) const {
     const Value value = resolve(x);
@@ -186,7 +235,8 @@ class Recognizer {
     if (!call || (!call->node().is("multiply") && !call->node().is("divide"))) return 1;
     const bool divides = call->node().is("divide");
     for (int side = 1; side >= (divides ? 1 : 0); --side) {
-      if (const std::optional<double> number = number_in((*call)[side])) {
+      const std::optional<double> number = number_in((*call)[side]);
+      if (number && (*call)[1 - side].shape() == x.shape()) {
         x = (*call)[1 - side];
         return divides ? 1 / *number : *number;
       }

@@ -124,10 +124,20 @@ Rewritten sink_permutation(const Call& call) {
   return with_same_operation(call, operands).permute(inverse_permutation(*order));
 }
 
+/// Narrows a value where it is made rather than where a part of it is used, so that it is stored narrow.
+Rewritten hoist_narrowing(const Call& call) {
+  if (!is_half(call.result_type().dtype) || call.dtype(0) != f32 || !is_view(call[0])) return std::nullopt;
+  const Tensor whole = call_of(call[0])[0];
+  if (node_of(whole).op->kind != OpKind::elementwise || type_of(whole).size() > 4 * call.type(0).size())
+    return std::nullopt;
+  return view(whole.to(call.result_type().dtype), window_of(node_of(call[0])));
+}
+
 Rewritten simplify_elementwise(const Call& call) {
   if (call.node().op->scalar == ScalarOp::copy) return std::nullopt;
   if (Rewritten operand = drop_identity(call)) return operand;
   if (Rewritten hoisted = hoist_broadcast(call)) return hoisted;
+  if (Rewritten narrowed = call.node().is("cast") ? hoist_narrowing(call) : std::nullopt) return narrowed;
   return sink_permutation(call);
 }
 

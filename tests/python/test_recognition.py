@@ -87,6 +87,59 @@ def test_attention(device, build, shapes):
     assert run_beside_reference(device, build, *shapes).count(": attention(") == 1
 
 
+LOWER_TRIANGLE = np.tri(9, 20, 3, dtype=bool)
+
+
+@pytest.mark.parametrize(
+    ("hide", "with_gradients"),
+    [
+        (lambda scores, seen: plait.where(seen, scores, -np.inf), True),
+        (lambda scores, seen: plait.where(~seen, -np.inf, scores + 0.5) + seen.to("float32"), True),
+        (lambda scores, seen: plait.where(seen, scores, float(np.finfo("float32").min)), False),
+    ],
+)
+def test_attention_with_a_mask_that_selects(device, hide, with_gradients):
+    def build(q, k, v):
+        return hide((q * 0.5) @ (k * 0.7) / 3, q.graph.constant(LOWER_TRIANGLE)).softmax() @ v
+
+    plan = run_beside_reference(device, build, (9, 8), (8, 20), (20, 8), with_gradients=with_gradients)
+    assert "attention(" in plan
+
+
+@pytest.mark.parametrize("low", [-1e4, -1e38])
+def test_a_row_that_is_wholly_replaced_is_uniform_and_passes_no_gradient(device, low):
+    def build(q, k, v):
+        return plait.where(q.graph.constant(np.tri(9, 20, -2, dtype=bool)), q @ k, low).softmax() @ v
+
+    run_beside_reference(device, build, (9, 8), (8, 20), (20, 8))
+
+
+def test_attention_in_16_bits_with_a_softmax_in_32(device):
+    rng = np.random.default_rng(0)
+    feeds = {name: rng.standard_normal((2, 24, 32)).astype("float16") for name in "qkv"}
+    graph = plait.Graph()
+    q, k, v = (graph.input(name, "float16", (2, 24, 32)) for name in feeds)
+    mask = np.where(np.arange(24) < 20, 0, np.finfo("float32").min).astype("float32")
+    result = ((q @ k.transpose()).to("float32") / 6 + graph.constant(mask)).softmax().to("float16") @ v
+    (expected,) = plait.compile([result], device="reference").run(feeds)
+    (actual,) = compile_for(device, [result]).run(feeds)
+    np.testing.assert_allclose(actual.numpy(), expected.numpy(), atol=5e-3)
+    assert "attention(" in plait.compile([result]).specialize().text
+
+
+def test_projections_of_one_tensor_become_one_product(device):
+    def build(x):
+        rng = np.random.default_rng(1)
+
+        def project(columns):
+            weight, bias = (rng.standard_normal(shape, "float32") / 5 for shape in ((32, columns), columns))
+            return heads((x @ x.graph.constant(weight) + x.graph.constant(bias)).reshape([2, 7, 2, -1]))
+
+        return (project(32) @ project(32).transpose()).softmax() @ project(48)
+
+    assert run_beside_reference(device, build, (2, 7, 32)).count("= product") == 1
+
+
 @pytest.mark.parametrize("guarded", [False, True])
 def test_attention_with_a_wholly_masked_row(device, guarded):
     def build(q, k, v):

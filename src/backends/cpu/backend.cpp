@@ -92,7 +92,7 @@ Tensors in_wider_type(const Call& call) {
   const DType narrow = call.dtype(0);
   std::vector<Tensor> operands = call.operands();
   for (Tensor& operand : operands) {
-    if (operand.dtype() == narrow) operand = operand.to(held_type(narrow));
+    if (operand.is_defined() && operand.dtype() == narrow) operand = operand.to(held_type(narrow));
   }
   Tensors results = apply_all(call.node().op->name, operands, call.node().attributes);
   for (int i = 0; Tensor & result : results) result = result.to(call.result_type(i++).dtype);
@@ -128,8 +128,8 @@ class CpuBackend final : public Backend {
     const Node& node = call.node();
     if (std::optional<Tensors> fused = fuse_hamming_top_k(call)) return fused;
     if (node.is("top_k_rows") && size_of(call.dtype(0)) < 4) return in_wider_type(call);
-    const bool has_f32_kernel =
-        node.is("contract") || node.is("scatter_add") || is_pooling(node) || is_recurrent(node);
+    const bool has_f32_kernel = node.is("contract") || node.is("attention") || node.is("scatter_add") ||
+                                is_pooling(node) || is_recurrent(node);
     if (has_f32_kernel && is_half(call.dtype(0))) return in_wider_type(call);
     if (node.is("contract") && is_worth_packing(call) && is_weight(call[1]))
       return contract_packed(call, gemm().panel_width);
