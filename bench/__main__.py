@@ -1,4 +1,4 @@
-"""Times Plait beside its peers, and writes a table and JSON."""
+"""Times Plait beside its peers, and writes a table, a chart and JSON."""
 
 import argparse
 import json
@@ -6,15 +6,17 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from . import report
-from .compare import Comparison, compare
-from .engines import ENGINES
+from . import models, overhead, report
+from .compare import compare, compare_fresh
+from .engines import ENGINES, SWEEP_ENGINES
 from .floors import Floors
-from .rows import MODEL_ROWS, ROWS, Row, make_data
-from .worker import Worker, WorkerError, ask_all
+from .rows import ROWS, TINY, Row, make_data
+from .sweeps import sweep
+from .worker import Worker, WorkerError, ask_all, precompile
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -30,8 +32,20 @@ def parse_arguments() -> argparse.Namespace:
     add("--rows", default="", metavar="REGEX", help="only the rows whose name matches")
     add("--engines", type=lambda text: text.split(","), metavar="A,B", help=f"of {','.join(ENGINES['cpu'])}")
     add("--size", action="append", default=[], metavar="NAME=N", help="change a size that --list shows")
-    add("--minilm", metavar="FILE", help="add CPU rows for Xenova/all-MiniLM-L6-v2's onnx/model.onnx")
-    add("--resnet", metavar="FILE", help="add a CPU row for an ONNX export of ResNet-50")
+    add("--random-weights", action="store_true", help="build the models instead of downloading them")
+    add(
+        "--sweep",
+        action="store_true",
+        help="time random shapes instead of the table, and list the worst first",
+    )
+    add("--seed", type=int, default=0, help="of the sweep (default 0)")
+    add("--cases", type=int, default=4, metavar="N", help="of each family in the sweep (default 4)")
+    add(
+        "--jobs",
+        type=int,
+        metavar="N",
+        help="peers that compile at once beforehand (default: on a GPU, every core)",
+    )
     add(
         "--quick", action="store_true", help="5 short rounds, with no floors, and torch_compile only if named"
     )
@@ -45,9 +59,9 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
 
     known = ENGINES[options.device]
-    options.engines = options.engines or [
-        name for name in known if not (options.quick and name == "torch_compile")
-    ]
+    usual = [name for name in known if not (options.quick and name == "torch_compile")]
+    options.engines = options.engines or (SWEEP_ENGINES[options.device] if options.sweep else usual)
+    options.jobs = options.jobs or (len(os.sched_getaffinity(0)) if options.device == "cuda" else 1)
     if unknown := set(options.engines) - set(known):
         parser.error(f"unknown engines {', '.join(sorted(unknown))}: choose from {', '.join(known)}")
     if not all(re.fullmatch(r"\w+=[1-9]\d*", size) for size in options.size):
@@ -55,12 +69,14 @@ def parse_arguments() -> argparse.Namespace:
     if not 1 <= options.threads <= len(os.sched_getaffinity(0)):
         parser.error(f"--threads must be from 1 to {len(os.sched_getaffinity(0))}")
     sizes = {name: int(value) for name, value in (size.split("=") for size in options.size)}
-    models = [replace(row, file=file) for row in MODEL_ROWS if (file := getattr(options, row.kind))]
-    if models and options.device != "cpu":
-        parser.error("the model rows have peers only on the CPU")
+    rows = sweep(options.device, options.seed, options.cases) if options.sweep else ROWS[options.device]
     options.rows = [
-        replace(row, sizes={name: sizes.get(name, value) for name, value in row.sizes.items()})
-        for row in ROWS[options.device] + models
+        replace(
+            row,
+            sizes={name: sizes.get(name, value) for name, value in row.sizes.items()},
+            weights="random" if row.weights and options.random_weights else row.weights,
+        )
+        for row in rows
         if re.search(options.rows, row.name)
     ]
     if not options.rows:
@@ -71,11 +87,14 @@ def parse_arguments() -> argparse.Namespace:
 class Session:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
-        self.rounds, self.turn_seconds = (5, 0.04) if options.quick else (15, 0.1)
+        self.rounds, self.turn_seconds = (
+            (5, 0.008) if options.sweep else (5, 0.04) if options.quick else (15, 0.1)
+        )
         self.workers: dict[str, Worker] = {}
         self.versions: dict[str, str] = {}
         self.problems: list[str] = []
-        self.comparisons: list[Comparison] = []
+        self.notes: list[str] = []
+        self.records: list[report.Record] = []
         self.floors: Floors | None = None
 
     def report_problem(self, text: str) -> None:
@@ -106,47 +125,58 @@ class Session:
             self.report_problem(f"no floors: {error}")
 
     def time(self, row: Row) -> None:
-        workers = [self.workers[name] for name in ENGINES[row.device] if name in self.workers]
-        comparison = compare(row, workers, self.rounds, self.turn_seconds)
+        options = self.options
+        if row.is_fresh:
+            rounds = 1 if row.device == "cuda" else 3 if options.quick else 7
+            comparison = compare_fresh(row, list(self.workers), rounds, options.threads, options.timeout)
+        else:
+            workers = [self.workers[name] for name in ENGINES[row.device] if name in self.workers]
+            comparison = compare(row, workers, self.rounds, self.turn_seconds)
         comparison.floor = self.floors.seconds(row) if self.floors else None
-        self.comparisons.append(comparison)
-        print(
-            report.table_line(comparison),
-            *(report.details(comparison) if self.options.verbose else []),
-            sep="\n",
-            flush=True,
-        )
-        for problem in report.problems(comparison):
-            self.report_problem(problem)
+        self.records.append(record := comparison.record())
+        details = report.details(record) if options.verbose else []
+        print(report.table_line(record, options.sweep), *details, sep="\n", flush=True)
+        failed = [entry for entry in comparison.entries if entry.problem]
+        for entry in failed:
+            self.report_problem(f"{row.name}, {entry.engine} {entry.mode}: {entry.problem}")
+        if row.name == TINY.name and record["plait_seconds"]:
+            self.note_overhead(row, record["plait_seconds"])
         self.save()
         # A failure may have left a process, or its hold on the GPU, unusable.
-        self.start(sorted({entry.engine for entry in comparison.entries if entry.problem}))
+        self.start(sorted({entry.engine for entry in failed}))
 
-    def introduction(self) -> str:
-        method = f"{report.METHOD[self.options.device]} {report.RATIO}".format(
-            threads=self.options.threads, rounds=self.rounds
-        )
-        return f"{'; '.join(self.versions.values())}.\n\n{method}\n\n{report.HEADER}"
+    def note_overhead(self, row: Row, from_python: float) -> None:
+        try:
+            from_cpp = report.duration(overhead.seconds_from_cpp(row, self.options.threads))
+        except (subprocess.SubprocessError, OSError) as error:
+            self.report_problem(f"no overhead from C++: {error}")
+        else:
+            both = f"{report.duration(from_python)} from Python and {from_cpp} from C++"
+            self.notes.append(f"A bound run of a tiny graph takes {both}.")
 
-    def save(self) -> None:
-        options = self.options
-        options.output.mkdir(parents=True, exist_ok=True)
-        lines = [
-            self.introduction(),
-            *map(report.table_line, self.comparisons),
-            "",
-            *(f"- {text}" for text in self.problems),
-        ]
-        (options.output / f"{options.device}.md").write_text("\n".join(lines))
-        results = {
-            "device": options.device,
-            "threads": options.threads,
+    def results(self) -> report.Record:
+        return {
+            "device": self.options.device,
+            "threads": self.options.threads,
+            "rounds": self.rounds,
+            "is_sweep": self.options.sweep,
             "engines": self.versions,
             "peak_rates": self.floors.rates if self.floors else None,
+            "notes": self.notes,
             "problems": self.problems,
-            "rows": [report.record(comparison) for comparison in self.comparisons],
+            "rows": self.records,
         }
-        (options.output / f"{options.device}.json").write_text(json.dumps(results, indent=1))
+
+    @property
+    def stem(self) -> Path:
+        return Path(self.options.output) / f"{self.options.device}{'-sweep' * self.options.sweep}"
+
+    def save(self) -> None:
+        results = self.results()
+        self.stem.parent.mkdir(parents=True, exist_ok=True)
+        self.stem.with_suffix(".json").write_text(json.dumps(results, indent=1))
+        self.stem.with_suffix(".md").write_text(report.markdown(results))
+        report.write_chart(results, self.stem.with_suffix(".svg"))
 
 
 def print_plans(options: argparse.Namespace) -> None:
@@ -155,32 +185,54 @@ def print_plans(options: argparse.Namespace) -> None:
     from .engines.plait import compile_row
 
     device = "cuda:sm_90" if options.device == "cuda" and len(plait.devices()) == 1 else options.device
+    models.fetch(options.rows)
     for row in options.rows:
-        print(f"{row.title}\n{compile_row(row, make_data(row), options.threads, device)[1].specialize()}")
+        builder, executable = compile_row(row, make_data(row), options.threads, device)
+        shapes = {name: array.shape for name, array in builder.feeds.items()}
+        print(f"{row.title}\n{executable.specialize(shapes)}")
+
+
+def get_ready(options: argparse.Namespace) -> None:
+    models.fetch(options.rows)
+    if options.jobs > 1:
+        precompile(options.rows, options.engines, options.threads, options.jobs, options.timeout)
 
 
 def main() -> int:
     options = parse_arguments()
     if options.list:
         for row in options.rows:
-            print(f"{row.name:14} {row.title:52} {' '.join(f'{name}={n}' for name, n in row.sizes.items())}")
+            print(f"{row.name:20} {row.title:52} {' '.join(f'{name}={n}' for name, n in row.sizes.items())}")
         return 0
     if options.plans:
         print_plans(options)
         return 0
     if options.device == "cpu":
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
+    # For the processes that this one starts.
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
     session = Session(options)
     try:
-        session.start(options.engines)
-        if not options.quick:
+        with ThreadPoolExecutor(1) as background:
+            ready = background.submit(get_ready, options)
+            session.start(options.engines)
+            ready.result()
+        if not (options.quick or options.sweep):
             session.measure_floors()
-        print(session.introduction(), flush=True)
+        print(report.SWEEP_HEADER if options.sweep else report.HEADER, flush=True)
         for row in options.rows:
             session.time(row)
+    except subprocess.CalledProcessError:
+        print("A model could not be fetched. With no network, use --random-weights.", file=sys.stderr)
+        return 1
     finally:
         session.stop(options.engines)
-    print(f"\nWrote {options.output / options.device}.md and .json")
+    results = session.results()
+    if options.sweep:
+        cliffs = [row for row in session.records if (row["ratio"] or 0) < report.CLIFF]
+        worst_first = sorted(cliffs, key=lambda row: row["ratio"] or 0)
+        print("", *(report.table_line(row, True) for row in worst_first), sep="\n")
+    print("", *report.notes(results), f"Wrote {session.stem}.md, .json and .svg", sep="\n")
     return 1 if session.problems else 0
 
 

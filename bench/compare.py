@@ -1,11 +1,13 @@
 """Times one row: the engines take turns, and each round gives one ratio."""
 
 import statistics
-from dataclasses import dataclass, field
+import subprocess
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
+from . import fresh
 from .rows import Row
 from .worker import Worker, WorkerError, ask_all
 
@@ -22,6 +24,8 @@ class Entry:
     # Seconds a call, for each round that it took part in.
     times: list[float] = field(default_factory=list)
     problem: str | None = None
+    # Of a new process, for the rows that start one.
+    peak_bytes: int = 0
 
     @property
     def seconds(self) -> float:
@@ -43,6 +47,21 @@ class Comparison:
         ours, peer = self.fastest(True), self.fastest(False)
         return sorted(theirs / own for theirs, own in zip(peer.times, ours.times)) if ours and peer else []
 
+    def record(self) -> dict[str, Any]:
+        """For the run's JSON."""
+        ratios, ours, peer = self.ratios(), self.fastest(True), self.fastest(False)
+        return {
+            **asdict(self.row),
+            "title": self.row.title,
+            "plait_seconds": ours.seconds if ours else None,
+            "fastest_peer": f"{peer.engine}, {peer.mode}" if peer else None,
+            "peer_seconds": peer.seconds if peer else None,
+            "floor_seconds": self.floor,
+            "ratio": statistics.median(ratios) if ratios else None,
+            "ratios": ratios,
+            "entries": [{**asdict(e), "seconds": e.seconds if e.times else None} for e in self.entries],
+        }
+
 
 def disagreement(results: list[Any], expected: list[Any], tolerance: float) -> str | None:
     """Compares the results that both have: only some engines give a pooling's indices."""
@@ -55,8 +74,16 @@ def disagreement(results: list[Any], expected: list[Any], tolerance: float) -> s
     return None
 
 
+def check(row: Row, checked: list[tuple[Entry, list[Any]]]) -> None:
+    """Marks the entries whose results differ from those of the first peer."""
+    for judge, expected in [pair for pair in checked if pair[0].engine != "plait"][:1]:
+        for entry, results in checked:
+            if reason := disagreement(results, expected, row.tolerance):
+                entry.problem = f"disagrees with {judge.engine}: {reason}"
+
+
 def prepare(row: Row, workers: list[Worker]) -> list[Entry]:
-    """Builds every mode, and checks its results against those of the first peer."""
+    """Builds every mode, and checks its results."""
     entries: list[Entry] = []
     checked: list[tuple[Entry, list[Any]]] = []
     for worker, loaded in list(ask_all(workers, "load", row)):
@@ -73,10 +100,7 @@ def prepare(row: Row, workers: list[Worker]) -> list[Entry]:
                 entry.problem = outcome
             else:
                 checked.append((entry, outcome))
-    for judge, expected in [pair for pair in checked if pair[0].engine != "plait"][:1]:
-        for entry, results in checked:
-            if reason := disagreement(results, expected, row.tolerance):
-                entry.problem = f"disagrees with {judge.engine}: {reason}"
+    check(row, checked)
     return entries
 
 
@@ -94,3 +118,20 @@ def compare(row: Row, workers: list[Worker], rounds: int, turn_seconds: float) -
             except WorkerError as error:
                 entry.problem = str(error)
     return comparison
+
+
+def compare_fresh(row: Row, engines: list[str], rounds: int, threads: int, patience: float) -> Comparison:
+    entries = [Entry(engine, mode) for engine, mode in fresh.MODES[row.device] if engine in engines]
+    for _ in range(rounds):
+        checked = []
+        for entry in (entry for entry in entries if not entry.problem):
+            try:
+                first = fresh.measure(row, entry.engine, entry.mode, threads, patience)
+            except subprocess.SubprocessError as error:
+                entry.problem = str(error)
+                continue
+            entry.times.append(first.seconds)
+            entry.peak_bytes = max(entry.peak_bytes, first.peak_bytes)
+            checked.append((entry, first.results))
+        check(row, checked)
+    return Comparison(row, entries)

@@ -82,7 +82,7 @@ class Floors:
             "popcounts": work.popcounts,
             str(int(work.footprint)): work.bytes_moved,
         }
-        return max(amount / self.cpu_rate(what) for what, amount in amounts.items() if amount)
+        return max((amount / self.cpu_rate(what) for what, amount in amounts.items() if amount), default=None)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """The benchmark's rows: what each one computes, on what data, and the least work that it can take."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Data = dict[str, NDArray[Any]]
+CONSTANTS = ("weight", "bias")
 
 # clamp(gelu_tanh(x * SCALE + SHIFT) * sigmoid(y), LOW, HIGH)
 SCALE, SHIFT, LOW, HIGH = 1.5, 0.25, -0.1, 2.0
@@ -31,6 +32,7 @@ TITLES = {
     "minilm": "MiniLM-L6, {n}x{t} tokens",
     "resnet": "ResNet-50, batch {n}",
 }
+FRESH_TITLES = {"cpu": "load to first result, new process", "cuda": "first result, empty kernel cache"}
 
 
 @dataclass(frozen=True)
@@ -40,18 +42,31 @@ class Row:
     kind: str
     sizes: dict[str, int]
     # The fastest peer's time over Plait's that the project aims for.
-    target: float
+    target: float | None = None
     dtype: str = "float32"
     device: str = "cpu"
-    # For a published model, its ONNX file.
-    file: str = ""
+    # For a model, "published" or "random".
+    weights: str = ""
+    # Whether to time the first result in a new process, instead of later ones.
+    is_fresh: bool = False
+    # For the kind "operation": its name in operations.py, and its operands, fed unless in CONSTANTS.
+    operation: str = ""
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, size: str) -> int:
         return self.sizes[size]
 
     @property
     def title(self) -> str:
-        return TITLES[self.kind].format(**self.sizes) + (", f16" if self.dtype == "float16" else "")
+        if self.operation:
+            shapes = ("x".join(map(str, shape)) for name, shape in self.shapes.items() if name != "bias")
+            subject = f"{self.operation.replace('_', ' ')} of {' and '.join(shapes)}"
+        else:
+            subject = TITLES[self.kind].format(**self.sizes)
+        details = [f"{name} {value}" for name, value in self.options.items()]
+        title = ", ".join([subject, *details, *["f16"] * (self.dtype == "float16")])
+        return f"{title}: {FRESH_TITLES[self.device]}" if self.is_fresh else title
 
     @property
     def tolerance(self) -> float:
@@ -62,6 +77,23 @@ class Row:
         return 5e-3 if self.device == "cuda" and self.kind.startswith("gru") else 2e-4
 
 
+def operation(name: str, shapes: dict[str, tuple[int, ...]], **options: Any) -> Row:
+    return Row(name.replace("_", "-"), "operation", {}, operation=name, shapes=shapes, options=options)
+
+
+def convolution(images: tuple[int, ...], outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> Row:
+    shapes = {"x": images, "weight": (outputs, images[1] // groups, kernel, kernel), "bias": (outputs,)}
+    return operation("convolution", shapes, stride=stride, padding=kernel // 2, groups=groups)
+
+
+def model(
+    name: str, target: float | None, dtype: str = "float32", is_fresh: bool = False, **sizes: int
+) -> Row:
+    return Row(name, name.split("-")[0], sizes, target, dtype, weights="published", is_fresh=is_fresh)
+
+
+# So little work that its time is the overhead of a run.
+TINY = replace(operation("add", {"a": (4,), "b": (4,)}), name="overhead")
 CPU_ROWS = [
     Row("matmul-large", "matmul", {"m": 1024, "k": 1024, "n": 1024}, 1.0),
     Row("matmul-medium", "matmul", {"m": 128, "k": 384, "n": 1536}, 1.0),
@@ -81,12 +113,12 @@ CPU_ROWS = [
     Row("max-pool", "max_pool", {"n": 32, "c": 64, "h": 112}, 5.0),
     Row("mlp", "mlp", {"n": 64, "h": 256}, 1.7),
     Row("cnn", "cnn", {"n": 64}, 1.7),
-]
-# They join the CPU's rows when their file is given.
-MODEL_ROWS = [
-    Row("minilm-long", "minilm", {"n": 1, "t": 128}, 1.15),
-    Row("minilm-short", "minilm", {"n": 1, "t": 16}, 1.3),
-    Row("resnet", "resnet", {"n": 1}, 1.15),
+    model("minilm-long", 1.15, n=1, t=128),
+    model("minilm-short", 1.3, n=1, t=16),
+    model("resnet", 1.15, n=1),
+    model("minilm-load", 3.0, is_fresh=True, n=1, t=128),
+    model("resnet-load", None, is_fresh=True, n=1),
+    TINY,
 ]
 GPU_ROWS = [
     Row("chain", "chain", {"n": 64 << 20}, 1.0),
@@ -104,6 +136,11 @@ GPU_ROWS = [
     Row("gru-long", "gru", {"t": 512, "n": 1, "h": 256}, 6.0),
     Row("gru-wide", "gru_training", {"t": 128, "n": 64, "h": 1024}, 1.0, "float16"),
     Row("mlp", "mlp", {"n": 64, "h": 256}, 2.0),
+    model("minilm-1", 1.1, "float16", n=1, t=128),
+    model("minilm-64", 1.2, "float16", n=64, t=128),
+    model("resnet-1", 1.0, "float16", n=1),
+    model("resnet-64", 1.0, "float16", n=64),
+    model("minilm-first", 5.0, "float16", is_fresh=True, n=1, t=128),
 ]
 ROWS = {"cpu": CPU_ROWS, "cuda": [replace(row, device="cuda") for row in GPU_ROWS]}
 
@@ -130,7 +167,14 @@ def make_data(row: Row) -> Data:
         case "chain":
             return {"x": normal(row["n"]), "y": normal(row["n"])}
         case "softmax" | "top_k":
-            return {"x": normal(row["m"], row["n"])}
+            x = normal(row["m"], row["n"])
+            if order := row.options.get("order"):
+                x = (
+                    np.ones_like(x)
+                    if order == "constant"
+                    else np.sort(x) * (1 if order == "ascending" else -1)
+                )
+            return {"x": x}
         case "layer_norm":
             return {"x": normal(row["m"], row["n"]), "scale": normal(row["n"]), "bias": normal(row["n"])}
         case "gru" | "gru_training":
@@ -161,10 +205,9 @@ def make_data(row: Row) -> Data:
             tokens = rng.integers(0, 30000, (row["n"], row["t"]))
             return {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "token_type_ids": 0 * tokens}
         case "resnet":
-            import onnx
-
-            name = onnx.load(row.file, load_external_data=False).graph.input[0].name
-            return {name: normal(row["n"], 3, 224, 224)}
+            return {"images": normal(row["n"], 3, 224, 224)}
+        case "operation":
+            return {name: normal(*shape) for name, shape in row.shapes.items()}
     raise ValueError(row.kind)
 
 
@@ -202,7 +245,7 @@ def least_work(row: Row) -> Work:
     def streamed(elements: float, flops: float = 0) -> Work:
         return Work(flops, 4 * elements, footprint=4 * elements)
 
-    match row.kind:
+    match None if row.is_fresh else row.kind:
         case "matmul":
             m, k, n = row["m"], row["k"], row["n"]
             return streamed(m * k + k * n + m * n, 2 * m * k * n)
@@ -234,4 +277,4 @@ def least_work(row: Row) -> Work:
         case "resnet":
             # Direct convolution; Winograd's needs less.
             return Work(8.2e9 * row["n"])
-    raise ValueError(row.kind)
+    return Work()

@@ -12,8 +12,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 from .engines import Call
@@ -25,6 +25,7 @@ ALLOCATOR = ":".join(
     f"glibc.malloc.{setting}"
     for setting in ("mmap_max=0", f"trim_threshold={1 << 36}", "arena_max=1", "hugetlb=1")
 )
+COMPILED_KINDS = ("matmul", "chain", "softmax", "layer_norm", "max_pool", "mlp", "cnn")
 
 
 class WorkerError(Exception):
@@ -96,10 +97,13 @@ class Worker:
             environment["GLIBC_TUNABLES"] = ALLOCATOR
             # Keeps torch.compile from leaving a pool of processes behind.
             environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-        environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+        else:
+            # Several processes compile at once, and each would start a compiler for every core.
+            environment.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
         command = [sys.executable, "-m", __name__, str(theirs.fileno()), name, device, str(threads)]
+        # A group of its own: the system hangs up on stopped processes whose group loses its shell.
         self.process = subprocess.Popen(
-            command, env=environment, pass_fds=[theirs.fileno()], stdout=sys.stderr
+            command, env=environment, pass_fds=[theirs.fileno()], stdout=sys.stderr, process_group=0
         )
         theirs.close()
 
@@ -139,6 +143,25 @@ def ask_all(workers: list[Worker], method: str, *arguments: Any) -> Iterator[tup
             yield worker, worker.receive()
         except WorkerError as error:
             yield worker, error
+
+
+def precompile(rows: list[Row], engines: list[str], threads: int, jobs: int, patience: float) -> None:
+    """Fills the compiling peers' caches on disk, with a process for each row. Failures show up later."""
+
+    def run(engine: str, row: Row) -> None:
+        worker = Worker(engine, row.device, threads, patience)
+        with contextlib.closing(worker), contextlib.suppress(WorkerError):
+            worker.ask("start")
+            worker.ask("load", row)
+            worker.ask("prepare")
+
+    # The slowest first. JAX times kernels as it compiles, so it does all but the models later, alone.
+    rows = sorted((row for row in rows if not row.is_fresh), key=lambda row: not row.weights)
+    tasks = [("jax", row) for row in rows if row.weights]
+    tasks += [("torch_compile", row) for row in rows if row.weights or row.kind in COMPILED_KINDS]
+    with ThreadPoolExecutor(jobs) as pool:
+        for task in [pool.submit(run, engine, row) for engine, row in tasks if engine in engines]:
+            task.result()
 
 
 def serve(descriptor: str, name: str, device: str, threads: str) -> None:

@@ -10,6 +10,7 @@ ENGINES = {
     "cpu": ["plait", "torch", "torch_compile", "jax", "onnxruntime", "openvino", "faiss"],
     "cuda": ["plait", "torch", "torch_compile", "jax"],
 }
+SWEEP_ENGINES = {"cpu": ["plait", "onnxruntime", "faiss"], "cuda": ["plait", "torch"]}
 # Every engine makes this many calls before the one whose results are compared, so that state agrees too.
 WARM_UP_CALLS = 3
 

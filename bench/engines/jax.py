@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..models import CACHE
 from ..rows import ADAM_RATE, HIGH, LOW, SCALE, SHIFT, TRAINING_RATE, Data, Row, numbered
-from . import Call, Modes, warmed
+from . import Call, Modes, jax_models, warmed
 
 # The other engines share the GPU's memory.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -174,15 +175,25 @@ def cnn(row: Row, data: Data) -> Call:
     return train(row, data, model)
 
 
+def minilm(row: Row, data: Data) -> Call:
+    return stateless(jax_models.minilm, jax_models.weights_for(row), *data.values())
+
+
+def resnet(row: Row, data: Data) -> Call:
+    return stateless(jax_models.resnet, jax_models.weights_for(row), data["images"])
+
+
 def describe(device: str) -> str:
     jax.config.update("jax_platforms", device)
     if device == "cpu":
         jax.config.update("jax_cpu_enable_async_dispatch", False)
+    else:
+        jax.config.update("jax_compilation_cache_dir", str(CACHE / "jax"))
     return f"JAX {jax.__version__}, {jax.devices()[0].device_kind}"
 
 
 def modes(row: Row, data: Data, threads: int) -> Modes:
     # XLA starts a thread for each core that the process may use, which is `threads`. On the CPU, searching by
     # matmul takes many times as long as FAISS.
-    if not row.file and (row.kind != "hamming" or row.device == "cuda"):
+    if not row.operation and (row.kind != "hamming" or row.device == "cuda"):
         yield "jit", partial(globals()[row.kind], row, data)

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from ..rows import HIGH, LOW, SCALE, SHIFT, Data, Row
+from ..models import onnx_file
+from ..operations import OPERATIONS
+from ..rows import CONSTANTS, HIGH, LOW, SCALE, SHIFT, Data, Row
 
 
 def in_onnx_order(gates: Any) -> Any:
@@ -16,8 +18,8 @@ def in_onnx_order(gates: Any) -> Any:
 
 def make_model(row: Row, data: Data) -> tuple[bytes | str, Data] | None:
     """The serialised model or its file, and its feeds. Nothing for a row that ONNX cannot express."""
-    if row.file:
-        return row.file, data
+    if row.weights:
+        return onnx_file(row), data
     node = helper.make_node
     feeds: Data = {name: data[name] for name in ("x", "y") if name in data}
     constants: dict[str, Any] = {}
@@ -60,6 +62,15 @@ def make_model(row: Row, data: Data) -> tuple[bytes | str, Data] | None:
             constants = {"k": np.array([row["k"]])}
             outputs["indices"] = TensorProto.INT64
             nodes = [node("TopK", ["x", "k"], ["out", "indices"])]
+        case "operation" if spell := OPERATIONS[row.operation].onnx:
+            feeds = {name: array for name, array in data.items() if name not in CONSTANTS}
+            constants = {name: array for name, array in data.items() if name in CONSTANTS}
+            nodes = []
+            for i, (operator, inputs, attributes) in enumerate(spell(*data, **row.options)):
+                names = [x if isinstance(x, str) else f"{i}.{j}" for j, x in enumerate(inputs)]
+                constants |= {name: x for name, x in zip(names, inputs) if not isinstance(x, str)}
+                nodes.append(node(operator, names, [str(i)], **attributes))
+            nodes[-1].output[0] = "out"
         case _:
             return None
     graph = helper.make_graph(

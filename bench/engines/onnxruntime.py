@@ -21,7 +21,7 @@ def modes(row: Row, data: Data, threads: int) -> Modes:
     model, feeds = made
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    if row.file:
+    if row.weights:
         # It is fastest with every length known.
         for declared in onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]).get_inputs():
             for name, length in zip(declared.shape, feeds[declared.name].shape):

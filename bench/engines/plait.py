@@ -1,6 +1,7 @@
 """Plait, through a binding. Weights are constants, or variables where they are trained."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from numpy.typing import NDArray
 import plait
 from plait import Tensor
 
-from ..rows import ADAM_RATE, HIGH, LOW, SCALE, SHIFT, TRAINING_RATE, Data, Row
+from ..models import onnx_file
+from ..operations import OPERATIONS
+from ..rows import ADAM_RATE, CONSTANTS, HIGH, LOW, SCALE, SHIFT, TRAINING_RATE, Data, Row
 from . import Call, Modes, warmed
 
 
@@ -124,12 +127,23 @@ def cnn(b: Builder) -> list[Tensor]:
     return b.train(x.flatten(1) @ w3.transpose() + b3)
 
 
-def compile_row(row: Row, data: Data, threads: int, device: str) -> tuple[Builder, plait.Executable]:
+def operation(b: Builder) -> list[Tensor]:
+    operands = [b.constant(name) if name in CONSTANTS else b.input(name) for name in b.data]
+    return [OPERATIONS[b.row.operation].plait(plait, *operands, **b.row.options)]
+
+
+def imported(b: Builder, file_dtype: str) -> list[Tensor]:
+    precision = None if file_dtype == b.row.dtype else b.row.dtype
+    model = plait.onnx.load(onnx_file(b.row, file_dtype), precision=precision)
+    b.feeds = {name: x.astype(file_dtype) if x.dtype.kind == "f" else x for name, x in b.data.items()}
+    return list(model.outputs)
+
+
+def compile_row(
+    row: Row, data: Data, threads: int, device: str, file_dtype: str = ""
+) -> tuple[Builder, plait.Executable]:
     builder = Builder(row, data)
-    if row.file:
-        outputs, builder.feeds = plait.onnx.load(row.file).outputs, data
-    else:
-        outputs = globals()[row.kind](builder)
+    outputs = imported(builder, file_dtype or row.dtype) if row.weights else globals()[row.kind](builder)
     return builder, plait.compile(outputs, updates=builder.updates, device=device, threads=threads)
 
 
@@ -138,8 +152,8 @@ def describe(device: str) -> str:
 
 
 def modes(row: Row, data: Data, threads: int) -> Modes:
-    def make() -> Call:
-        builder, executable = compile_row(row, data, threads, row.device)
+    def make(file_dtype: str) -> Call:
+        builder, executable = compile_row(row, data, threads, row.device, file_dtype)
         binding = executable.bind(
             {name: plait.Array(x, device=row.device) for name, x in builder.feeds.items()}
         )
@@ -149,4 +163,6 @@ def modes(row: Row, data: Data, threads: int) -> Modes:
 
         return warmed(binding.run, read)
 
-    yield "bound", make
+    yield "bound", partial(make, row.dtype)
+    if row.weights and row.dtype != "float32":
+        yield "bound, from the f32 file", partial(make, "float32")

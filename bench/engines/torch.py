@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as functional
 from numpy.typing import NDArray
 
+from ..operations import OPERATIONS
 from ..rows import ADAM_RATE, HIGH, LOW, SCALE, SHIFT, TRAINING_RATE, Data, Row, numbered
 from . import WARM_UP_CALLS, Call, Modes, warmed
+from .torch_models import Network, channels_last
 
 Step = Callable[[], Any]
 # Each makes a step with state of its own, which gives a tensor or a sequence of them.
@@ -35,6 +37,12 @@ class Context:
     def call(self, function: Any, *names: str) -> tuple[str, Callable[[], Step]]:
         return self.mode, lambda: partial(self.compile(function), *(self[name] for name in names))
 
+    def call_channels_last(self, function: Any, *names: str) -> tuple[str, Callable[[], Step]]:
+        def make() -> Step:
+            return partial(self.compile(function), *(channels_last(self[name]) for name in names))
+
+        return f"{self.mode}, channels last", make
+
     def adam(self, parameters: list[Any], rate: float) -> Any:
         return torch.optim.Adam(parameters, rate, fused=True, capturable=self.on_gpu)
 
@@ -42,6 +50,7 @@ class Context:
 def matmul(c: Context) -> Steps:
     def linear() -> Step:
         layer = torch.nn.Linear(c.row["k"], c.row["n"], bias=False).eval().requires_grad_(False)
+        layer.to(c.row.device, getattr(torch, c.row.dtype))
         layer.weight.copy_(c["weight"].T)
         return partial(c.compile(layer), c["x"])
 
@@ -51,7 +60,11 @@ def matmul(c: Context) -> Steps:
 
     yield f"{c.mode} linear", linear
     if c.is_eager:
-        yield "mm", lambda: partial(torch.mm, c["x"], c["weight"], out=torch.empty(c.row["m"], c.row["n"]))
+        yield (
+            "mm",
+            lambda: partial(torch.mm, c["x"], c["weight"], out=c["x"].new_empty(c.row["m"], c.row["n"])),
+        )
+    if c.is_eager and not c.on_gpu:
         yield "oneDNN, packed weights", packed
 
 
@@ -166,14 +179,10 @@ def max_pool(c: Context) -> Steps:
         )
         return results if c.on_gpu else (*results, indices)
 
-    def channels_last() -> Step:
-        arrays = (c[name].contiguous(memory_format=torch.channels_last) for name in ("x", "gradient"))
-        return partial(c.compile(function), *arrays)
-
     yield c.call(function, "x", "gradient")
     # The CPU's row is about NCHW data.
     if c.on_gpu:
-        yield f"{c.mode}, channels last", channels_last
+        yield c.call_channels_last(function, "x", "gradient")
 
 
 def train(c: Context, model: Callable[..., Any], memory_format: Any = None) -> Steps:
@@ -240,6 +249,21 @@ def cnn(c: Context) -> Steps:
         yield from train(c, model)
 
 
+def operation(c: Context) -> Steps:
+    if c.is_eager:
+        yield c.call(partial(OPERATIONS[c.row.operation].torch, torch, **c.row.options), *c.data)
+
+
+def minilm(c: Context) -> Steps:
+    yield c.call(Network(c.row), *c.data)
+
+
+def resnet(c: Context) -> Steps:
+    yield c.call_channels_last(Network(c.row), "images")
+    if c.on_gpu and c.is_eager:
+        yield "fused in cuDNN", c.call_channels_last(Network(c.row, fuse_in_cudnn=True), "images")[1]
+
+
 def read(results: Any) -> list[NDArray[Any]]:
     return [tensor.detach().cpu().numpy() for tensor in ([results] if torch.is_tensor(results) else results)]
 
@@ -284,10 +308,10 @@ def describe(device: str) -> str:
 
 
 def modes(row: Row, data: Data, threads: int, compiler: Callable[[Any], Any] | None = None) -> Modes:
-    if row.file:
-        return
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
+    # Plait's f32 means f32. cuDNN's GRU keeps its default, and the table says so.
+    torch.backends.cudnn.allow_tf32 = row.kind.startswith("gru")
     torch.set_grad_enabled(row.kind in ("gru_training", "mlp", "cnn"))
     context = Context(row, data, compiler)
     if context.on_gpu:

@@ -23,5 +23,7 @@ def describe(device: str) -> str:
 def modes(row: Row, data: Data, threads: int) -> Modes:
     torch.compiler.reset()
     # Freezing packs constant weights.
-    torch._inductor.config.freezing = row.kind == "matmul"
+    torch._inductor.config.freezing = row.device == "cpu" and row.kind in ("matmul", "minilm", "resnet")
+    # Kernels may have been compiled beside other processes, whose work would spoil a timed choice among them.
+    torch._inductor.config.autotune_local_cache = False
     return eager.modes(row, data, threads, partial(torch.compile, fullgraph=True, dynamic=False))

@@ -1,0 +1,89 @@
+"""Single operations, each spelled for Plait, PyTorch and ONNX. A row gives one its shapes and options."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# An ONNX operator, its inputs (names, or arrays that become constants) and its attributes. Node i makes "i".
+Node = tuple[str, list[Any], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Operation:
+    # These two take the engine's module, the operands in order, and the options by name.
+    plait: Callable[..., Any]
+    torch: Callable[..., Any]
+    # Takes the operands' names and the options.
+    onnx: Callable[..., list[Node]] | None = None
+
+
+def window(kernel: int, stride: int, padding: int) -> dict[str, Any]:
+    return {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": [padding] * 4}
+
+
+OPERATIONS = {
+    "product": Operation(lambda _, a, b: a @ b, lambda _, a, b: a @ b, lambda a, b: [("MatMul", [a, b], {})]),
+    "convolution": Operation(
+        lambda p, x, w, b, stride, padding, groups: p.convolution(
+            x, w, bias=b, strides=stride, padding=padding, groups=groups
+        ),
+        lambda t, x, w, b, stride, padding, groups: t.conv2d(x, w, b, stride, padding, 1, groups),
+        lambda x, w, b, stride, padding, groups: [
+            ("Conv", [x, w, b], {"strides": [stride] * 2, "pads": [padding] * 4, "group": groups})
+        ],
+    ),
+    "max_pool": Operation(
+        lambda p, x, kernel, stride, padding: p.max_pool_2d(
+            x, kernel=kernel, strides=stride, padding=padding
+        ),
+        lambda t, x, kernel, stride, padding: t.max_pool2d(x, kernel, stride, padding),
+        lambda x, **options: [("MaxPool", [x], window(**options))],
+    ),
+    "average_pool": Operation(
+        lambda p, x, kernel, stride, padding: p.average_pool_2d(
+            x, kernel=kernel, strides=stride, padding=padding
+        ),
+        lambda t, x, **options: t.nn.functional.avg_pool2d(x, *options.values(), count_include_pad=False),
+        lambda x, **options: [("AveragePool", [x], window(**options))],
+    ),
+    "add": Operation(lambda _, a, b: a + b, lambda _, a, b: a + b, lambda a, b: [("Add", [a, b], {})]),
+    "transpose": Operation(
+        lambda _, x, order: x.permute(order).contiguous(),
+        lambda t, x, order: x.permute(order).clone(memory_format=t.contiguous_format),
+        lambda x, order: [("Transpose", [x], {"perm": order})],
+    ),
+    "concat": Operation(
+        lambda p, *parts, axis: p.concat(parts, axis),
+        lambda t, *parts, axis: t.cat(parts, axis),
+        lambda *parts, axis: [("Concat", list(parts), {"axis": axis})],
+    ),
+    "sum": Operation(
+        lambda _, x, axes: x.sum(axes, keep_dims=True),
+        lambda _, x, axes: x.sum(axes, keepdim=True),
+        lambda x, axes: [("ReduceSum", [x, np.array(axes)], {})],
+    ),
+    "max": Operation(
+        lambda _, x, axes: x.max(axes, keep_dims=True),
+        lambda _, x, axes: x.amax(axes, keepdim=True),
+        lambda x, axes: [("ReduceMax", [x, np.array(axes)], {})],
+    ),
+    "softmax": Operation(
+        lambda _, x, axis: x.softmax(axis),
+        lambda _, x, axis: x.softmax(axis),
+        lambda x, axis: [("Softmax", [x], {"axis": axis})],
+    ),
+    # The operands are [batch, heads, length, width].
+    "attention": Operation(
+        lambda _, q, k, v, scale: (q @ k.transpose(2, 3) * scale).softmax() @ v,
+        lambda t, q, k, v, scale: t.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale),
+        lambda q, k, v, scale: [
+            ("Transpose", [k], {"perm": [0, 1, 3, 2]}),
+            ("MatMul", [q, "0"], {}),
+            ("Mul", ["1", np.float32(scale)], {}),
+            ("Softmax", ["2"], {}),
+            ("MatMul", ["3", v], {}),
+        ],
+    ),
+}
