@@ -200,7 +200,7 @@ class Fuser {
     switch (node.op->kind) {
       case OpKind::contract:
         group.has_contraction = true;
-        for (const Value& input : node.inputs) read_from_memory(index, input, false);
+        for (const Value& input : node.inputs) read_from_memory(index, input, !node.op->takes_strides);
         break;
       case OpKind::gather:
         group.members.back().source = operand;

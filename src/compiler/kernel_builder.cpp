@@ -250,6 +250,12 @@ std::optional<Kernel> with_space(Kernel kernel, const Shape& shape) {
 }
 
 ContractionStep describe_contraction(const Node& node, const Window& a, const Window& b) {
+  if (!node.is("contract")) {
+    return {.dtype = node.results[0].dtype,
+            .a = {.depth = Window::dense({node.attributes.integer("depth")})},
+            .form = node.attributes,
+            .epilogue = {.shape = node.attributes.ints("space")}};
+  }
   const int64_t batch_end = node.attributes.integer("batch_rank");
   const int64_t depth_rank = node.attributes.integer("depth_rank");
   const auto axes = [](const Window& window, int64_t first, int64_t last) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -56,6 +57,9 @@ struct ContractionStep {
   Factor b;
   /// Non-zero when `b` was packed by the back end, dense, as `[batch, ceil(columns / width), depth, width]`.
   int64_t packed_width = 0;
+  /// The attributes of a back end's own kind of contraction, such as a convolution that pads as it reads.
+  /// They include "space" and "depth". The factors are then whole, dense buffers that only they describe.
+  std::optional<Attributes> form = {};
   /// Stores the results. Its space is exactly `[batch, rows, columns]`, it reduces nothing, and it stores to
   /// no buffer that the step reads. With nothing fused it is a `product` and a `store`.
   Kernel epilogue;

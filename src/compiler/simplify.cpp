@@ -234,6 +234,7 @@ Rewritten split_contraction(const Call& call, const Target& target) {
 }
 
 Rewritten simplify_contraction(const Call& call, const Target& target) {
+  if (!call.node().is("contract")) return std::nullopt;
   if (call.type(0).size() == 0) return zeros(call.graph(), call.result_type());
   if (call->flag("is_split") || call->has("packed_width")) return std::nullopt;
   return split_contraction(call, target);

@@ -148,18 +148,25 @@ Tensor input_gradient(const Geometry& geometry, const Tensor& gradient, const Te
   return sum;
 }
 
-Tensors convolution_gradient(const Backward& node) {
+Tensors decompose_convolution_gradient(const Call& node) {
   const Geometry geometry(node);
   const int64_t rank = geometry.spatial_rank;
-  const Tensor gradient = node.gradient().permute(geometry.order);
+  const Tensor gradient = node[2].permute(geometry.order);
   const Window taps_first =
       geometry.patches().permuted(joined(Ints{0}, sequence(rank + 2, 2 * rank + 3), sequence(1, rank + 2)));
   const Tensor patches = view(pad_for(node[0].permute(geometry.order), geometry.slides, 0.0), taps_first);
   const Tensor for_filters = geometry.multiply(patches, geometry.by_group(gradient), rank + 1);
   return {input_gradient(geometry, gradient, geometry.filters(node[1]))
               .permute(inverse_permutation(geometry.order)),
-          for_filters.permute(inverse_permutation(geometry.filter_order())).flatten(0, 1),
-          gradient.sum(sequence(0, rank + 1))};
+          for_filters.permute(inverse_permutation(geometry.filter_order())).flatten(0, 1)};
+}
+
+Tensors convolution_gradient(const Backward& node) {
+  const Geometry geometry(node);
+  Tensors gradients =
+      apply_all("convolution_gradient", {node[0], node[1], node.gradient()}, node.node().attributes);
+  gradients.push_back(node.gradient().permute(geometry.order).sum(sequence(0, geometry.spatial_rank + 1)));
+  return gradients;
 }
 
 }  // namespace
@@ -170,7 +177,10 @@ OpTable detail::convolution_ops() {
            .keeps_layout = true,
            .infer = infer_convolution,
            .decompose = decompose_convolution,
-           .gradient = convolution_gradient}};
+           .gradient = convolution_gradient},
+          {.name = "convolution_gradient",
+           .infer = [](const Call& call) { return Types{call.type(0), call.type(1)}; },
+           .decompose = decompose_convolution_gradient}};
 }
 
 Tensor convolution(const Tensor& x, const Tensor& weight, const ConvolutionOptions& options, Site site) {

@@ -24,6 +24,8 @@
 //     Only made by `fuse_hamming_top_k`, and then it must be claimed.
 // "attention"  (q [B...,M,D], k [B...,D,N], v [B...,N,E], mask? [B...,M,N]) {scale, zeroes_nan} -> [B...,M,E]
 //     `softmax(q @ k * scale + mask) @ v`, with weights that are NaN made 0 if `zeroes_nan`. Any strides.
+// "attention_gradient"  (q, k, v, mask?, gradient) {scale, zeroes_nan} -> the gradients of those four
+// "convolution_gradient"  (x, weight, gradient) {as "convolution"} -> the gradients of x and weight
 // "max_pool", "max_pool_gradient": see `PoolGeometry`.
 // "gru_loop", "gru_loop_gradient": see `GruCell`.
 namespace plait::detail {
