@@ -8,8 +8,24 @@
 
 namespace plait {
 
-/// The type of an element.
-enum class DType : std::uint8_t { boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64 };
+/// The type of an element. A `complex64` is two `f32`, real part first; it counts as neither floating point
+/// nor integer. For 4-bit integers see `pack_4bit`.
+enum class DType : std::uint8_t {
+  boolean,
+  i8,
+  i16,
+  i32,
+  i64,
+  u8,
+  u16,
+  u32,
+  u64,
+  f16,
+  bf16,
+  f32,
+  f64,
+  complex64
+};
 using enum DType;
 
 /// Bytes in one element.

@@ -8,6 +8,7 @@
 #include "plait/ops/linear_algebra.hpp"
 #include "plait/ops/normalization.hpp"
 #include "plait/ops/recurrent.hpp"
+#include "plait/ops/scatter.hpp"
 #include "plait/ops/search.hpp"
 #include "plait/ops/training.hpp"
 #include "plait/ops/transcendental.hpp"

@@ -18,7 +18,8 @@
 // replaced here.
 namespace plait::python {
 
-inline constexpr std::array all_dtypes = {boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64};
+inline constexpr std::array all_dtypes = {boolean, i8,  i16, i32,  i64, u8,  u16,
+                                          u32,     u64, f16, bf16, f32, f64, complex64};
 
 /// A shape or strides as a result: a tuple, as in NumPy.
 struct IntegerTuple {

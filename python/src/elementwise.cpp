@@ -17,6 +17,12 @@ void bind_unary(nb::module_& scope) {
   define(scope, "asinh", &asinh, "The inverse hyperbolic sine.", "x"_a);
   define(scope, "acosh", &acosh, "The inverse hyperbolic cosine.", "x"_a);
   define(scope, "atanh", &atanh, "The inverse hyperbolic tangent.", "x"_a);
+  define(scope, "exp2", &exp2, "2 to the power of each element.", "x"_a);
+  define(scope, "exp10", &exp10, "10 to the power of each element.", "x"_a);
+  define(scope, "log2", &log2, "The logarithm to base 2.", "x"_a);
+  define(scope, "log10", &log10, "The logarithm to base 10.", "x"_a);
+  define(scope, "signbit", &signbit, "Whether the sign bit is set, as it is in -0.", "x"_a);
+  define(scope, "round", &round, "Rounds to the nearest whole number, halves away from zero.", "x"_a);
   define(scope, "softplus", &softplus, "`log(1 + exp(x))`, without overflow.", "x"_a);
   define(scope, "erf", &erf, "The error function.", "x"_a);
   define(scope, "is_nan", &is_nan, "Whether each element is NaN.", "x"_a);
@@ -78,6 +84,12 @@ void bind_binary(nb::module_& scope, nb::class_<Tensor>& tensor) {
   function("truncate_modulo", &truncate_modulo, "What `truncate_divide` leaves, with the sign of `a`.");
   function("minimum", &minimum, "The smaller of each pair. NaN in either gives NaN.");
   function("maximum", &maximum, "The larger of each pair. NaN in either gives NaN.");
+  function("divide_no_nan", &divide_no_nan, "`a / b`, or 0 where `b` is 0.");
+  function("fmin", &fmin, "The smaller of each pair, skipping NaN.");
+  function("fmax", &fmax, "The larger of each pair, skipping NaN.");
+  function("logical_nand", &logical_nand, "Whether either is false.");
+  function("logical_nor", &logical_nor, "Whether both are false.");
+  function("logical_xnor", &logical_xnor, "Whether both are true or both false.");
   function("logical_and", &logical_and, "Whether both are true.");
   function("logical_or", &logical_or, "Whether either is true.");
   function("logical_xor", &logical_xor, "Whether exactly one is true.");
@@ -89,6 +101,8 @@ void bind_elementwise(nb::module_& scope, nb::class_<Tensor>& tensor) {
   bind_unary(scope);
   bind_binary(scope, tensor);
   define(scope, "where", &where, "`a` where `condition` holds, else `b`.", "condition"_a, "a"_a, "b"_a);
+  define(scope, "atan2", &atan2, "The angle of the point `(x, y)`, from -pi to pi.", "y"_a, "x"_a);
+  define(scope, "reinterpret", &reinterpret, "The same bits as another type.", "x"_a, "dtype"_a);
   define(tensor, "__neg__", &negate, "");
   define(tensor, "__abs__", &abs, "");
   define(tensor, "__invert__", &bitwise_not, "");

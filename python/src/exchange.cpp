@@ -42,6 +42,7 @@ nb::dlpack::dtype dlpack_dtype(DType dtype) {
   Code code = Code::Float;
   if (dtype == boolean) code = Code::Bool;
   if (dtype == bf16) code = Code::Bfloat;
+  if (dtype == complex64) code = Code::Complex;
   if (is_integer(dtype)) code = dtype >= u8 ? Code::UInt : Code::Int;
   return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
 }
@@ -59,6 +60,7 @@ std::optional<DType> buffer_dtype(const Py_buffer& buffer) {
   const char native = std::endian::native == std::endian::little ? '<' : '>';
   if (format.starts_with('@') || format.starts_with('=') || format.starts_with(native))
     format.remove_prefix(1);
+  if (format == "Zf") return complex64;
   static constexpr std::array<std::pair<std::string_view, Code>, 4> kinds = {
       {{"efd", Code::Float}, {"bhilqn", Code::Int}, {"BHILQN", Code::UInt}, {"?", Code::Bool}}};
   for (const auto& [letters, code] : kinds) {

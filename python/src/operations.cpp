@@ -1,47 +1,9 @@
 #include "define.hpp"
 #include "keywords.hpp"
+#include "records.hpp"
 
 namespace plait::python {
 namespace {
-
-template <class Record>
-using Members = std::vector<std::pair<const char*, Tensor Record::*>>;
-
-/// A struct of tensors. An absent one reads as None, and is skipped by indexing and unpacking.
-template <class Record>
-nb::class_<Record> define_record(nb::module_& scope, const char* name, const char* doc,
-                                 const Members<Record>& members, std::size_t required) {
-  nb::class_<Record> record(scope, name, doc);
-  for (std::size_t i = 0; i < members.size(); ++i) {
-    const auto member = members[i].second;
-    if (i < required) {
-      record.def_prop_ro(members[i].first, [member](const Record& self) { return self.*member; });
-    } else {
-      record.def_prop_ro(members[i].first, [member](const Record& self) {
-        return (self.*member).is_defined() ? std::optional(self.*member) : std::nullopt;
-      });
-    }
-  }
-  const auto present = [members](const Record& self) {
-    nb::list tensors;
-    for (const auto& entry : members) {
-      if ((self.*entry.second).is_defined()) tensors.append(Tensor(self.*entry.second));
-    }
-    return tensors;
-  };
-  return record.def("__len__", [present](const Record& self) { return present(self).size(); })
-      .def("__iter__",
-           [present](const Record& self) -> nb::typed<nb::iterator, Tensor> {
-             return nb::iter(present(self));
-           })
-      .def("__getitem__",
-           [present](const Record& self, int index) {
-             return nb::cast<Tensor>(nb::handle(present(self))[nb::int_(index)]);
-           })
-      .def("__repr__", [present, name](const Record& self) {
-        return nb::str("plait.{}{}").format(name, nb::tuple(present(self)));
-      });
-}
 
 void bind_arrangement(nb::module_& scope) {
   define(scope, "matmul", &matmul, "`a @ b`, with NumPy's rules for vectors and batch axes.", "a"_a, "b"_a);
@@ -76,11 +38,17 @@ void bind_accumulation(nb::module_& scope) {
 void bind_normalization(nb::module_& scope) {
   using Layer = LayerNormOptions;
   using Batch = BatchNormOptions;
+  using Group = GroupNormOptions;
+  const std::tuple over_axes(Keyword{"scale", &Layer::scale}, Keyword{"bias", &Layer::bias},
+                             Keyword{"axes", &Layer::axes}, Keyword{"epsilon", &Layer::epsilon});
   define(scope, "layer_norm", &layer_norm,
-         "`(x - mean) / sqrt(variance + epsilon) * scale + bias`, over `axes`.",
-         std::tuple(Keyword{"scale", &Layer::scale}, Keyword{"bias", &Layer::bias},
-                    Keyword{"axes", &Layer::axes}, Keyword{"epsilon", &Layer::epsilon}),
-         "x"_a);
+         "`(x - mean) / sqrt(variance + epsilon) * scale + bias`, over `axes`.", over_axes, "x"_a);
+  define(scope, "rms_norm", &rms_norm, "`x / sqrt(mean(x * x) + epsilon) * scale + bias`, over `axes`.",
+         over_axes, "x"_a);
+  define(scope, "group_norm", &group_norm, "`layer_norm` of each example over each group of channels.",
+         std::tuple(Keyword{"scale", &Group::scale}, Keyword{"bias", &Group::bias},
+                    Keyword{"epsilon", &Group::epsilon}, Keyword{"layout", &Group::layout}),
+         "x"_a, "groups"_a);
   define(scope, "batch_norm", &batch_norm,
          "Normalises each channel. Training uses the batch's statistics and updates these.",
          std::tuple(Keyword{"scale", &Batch::scale}, Keyword{"bias", &Batch::bias},
@@ -94,7 +62,10 @@ void bind_normalization(nb::module_& scope) {
 void bind_training(nb::module_& scope) {
   define(scope, "softmax_cross_entropy", &softmax_cross_entropy,
          "The loss of each example, from classes or probabilities.",
-         std::tuple(Keyword{"axis", &CrossEntropyOptions::axis}), "logits"_a, "labels"_a);
+         std::tuple(Keyword{"axis", &CrossEntropyOptions::axis},
+                    Keyword{"label_smoothing", &CrossEntropyOptions::label_smoothing},
+                    Keyword{"ignored_index", &CrossEntropyOptions::ignored_index}),
+         "logits"_a, "labels"_a);
   define_record<AdamState>(scope, "AdamState", "What an Adam step reads and gives back.",
                            {{"values", &AdamState::values},
                             {"momentum", &AdamState::momentum},
@@ -154,6 +125,9 @@ void bind_windows(nb::module_& scope) {
   define(scope, "max_pool_4d_gradient", &max_pool_4d_gradient,
          "Adds each element of `gradient` at its winner.", options, "gradient"_a, "indices"_a,
          "input_shape"_a);
+  define(scope, "l2_pool_2d", &l2_pool_2d, "The square root of each window's sum of squares.", options,
+         "x"_a);
+  define(scope, "l2_pool_4d", &l2_pool_4d, "The same with a window over the last four axes.", options, "x"_a);
   define(scope, "average_pool_2d", &average_pool_2d, "The mean of each window.", options, "x"_a);
   define(scope, "average_pool_4d", &average_pool_4d, "The same with a window over the last four axes.",
          options, "x"_a);
@@ -196,6 +170,15 @@ void bind_recurrent(nb::module_& scope) {
          "recurrent_weight"_a, "output"_a, "z_state"_a, "output_gradient"_a, "state_gradient"_a = nb::none());
 }
 
+void bind_catalog(nb::module_& scope) {
+  nb::class_<OperationInfo>(scope, "OperationInfo", "A kind of node that graphs and files hold.")
+      .def_ro("name", &OperationInfo::name)
+      .def_ro("signature", &OperationInfo::signature)
+      .def_ro("gradient", &OperationInfo::gradient)
+      .def_ro("kernels", &OperationInfo::kernels);
+  scope.def("operations", &operations, "Every operation of this version, sorted by name.");
+}
+
 }  // namespace
 
 void bind_operations(nb::module_& scope) {
@@ -207,6 +190,7 @@ void bind_operations(nb::module_& scope) {
                           "local_2d", "local_3d", "local_4d"});
   define_enum<GateActivation>(scope, "GateActivation", "`hard_sigmoid` is `clamp(0.2x + 0.5, 0, 1)`.",
                               {"none", "relu", "tanh", "sigmoid", "hard_sigmoid"});
+  bind_catalog(scope);
   bind_arrangement(scope);
   bind_accumulation(scope);
   bind_normalization(scope);

@@ -14,7 +14,7 @@ struct TypeFacts {
   std::size_t size;
 };
 
-constexpr std::array<TypeFacts, 13> type_facts = {{{"bool", "bool", 1},
+constexpr std::array<TypeFacts, 14> type_facts = {{{"bool", "bool", 1},
                                                    {"i8", "int8", 1},
                                                    {"i16", "int16", 2},
                                                    {"i32", "int32", 4},
@@ -26,7 +26,8 @@ constexpr std::array<TypeFacts, 13> type_facts = {{{"bool", "bool", 1},
                                                    {"f16", "float16", 2},
                                                    {"bf16", "bfloat16", 2},
                                                    {"f32", "float32", 4},
-                                                   {"f64", "float64", 8}}};
+                                                   {"f64", "float64", 8},
+                                                   {"complex64", "complex64", 8}}};
 
 const TypeFacts& facts(DType dtype) { return type_facts.at(static_cast<std::size_t>(dtype)); }
 
@@ -60,6 +61,7 @@ DType unsigned_type(DType dtype) {
 }
 
 Scalar load_scalar(DType dtype, const void* elements, std::int64_t index) {
+  if (dtype == complex64) fail("complex64 does not convert to a real type; take its real or imaginary part");
   return visit_dtype(dtype, [&]<class T>(T value) -> Scalar {
     std::memcpy(&value, static_cast<const std::byte*>(elements) + index * std::int64_t{sizeof(T)}, sizeof(T));
     if (is_floating(dtype)) return convert<double>(value);
@@ -69,6 +71,11 @@ Scalar load_scalar(DType dtype, const void* elements, std::int64_t index) {
 }
 
 void store_scalar(const Scalar& scalar, DType dtype, void* elements, std::int64_t index) {
+  if (dtype == complex64) {
+    store_scalar(scalar, f32, elements, 2 * index);
+    store_scalar(0.0, f32, elements, 2 * index + 1);
+    return;
+  }
   visit_dtype(dtype, [&]<class T>(T) {
     const T value = scalar_as<T>(scalar);
     std::memcpy(static_cast<std::byte*>(elements) + index * std::int64_t{sizeof(T)}, &value, sizeof(T));

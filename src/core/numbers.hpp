@@ -92,6 +92,7 @@ decltype(auto) visit_dtype(DType dtype, const Visitor& visitor) {
     case f16: return visitor(Float16{});
     case bf16: return visitor(BFloat16{});
     case f32: return visitor(float{});
+    case complex64:  // Specialising splits it into its parts, so no back end sees it.
     case f64: break;
   }
   return visitor(double{});

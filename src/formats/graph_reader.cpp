@@ -1,4 +1,4 @@
-// Each node is checked against the table of stored operations, and then by its operation's own shape rule.
+// Each node is checked against its operation's signature, and then by its shape rule.
 #include <limits>
 
 #include "formats/graph_json.hpp"
@@ -37,12 +37,12 @@ Attribute read_attribute(const Json& stored, const StoredAttribute& attribute) {
     case Type::integers: return as_integers(stored);
     case Type::shape: return read_shape(stored);
     case Type::dtype: return parse_dtype(as_text(stored));
+    case Type::text: return as_text(stored);
     case Type::choice: break;
   }
-  for (const auto& [word, number] : attribute.choices) {
-    if (word == as_text(stored)) return number;
-  }
-  fail("{} cannot be {}", attribute.name, quote(as_text(stored)));
+  const auto choice = std::ranges::find(attribute.choices, as_text(stored));
+  if (choice == attribute.choices.end()) fail("{} cannot be {}", attribute.name, quote(as_text(stored)));
+  return choice - attribute.choices.begin();
 }
 
 /// Also checks the number of operands, since some of them may supply attributes.
@@ -67,7 +67,6 @@ Attributes read_attributes(const Json& stored, const StoredOperation& operation,
     fail("it cannot take {} operands", operands.size());
   for (const Tensor& operand : part(operands, count))
     require(Domain::integer, type_of(operand), "an attribute's operand");
-  if (operation.check != nullptr) operation.check(attributes, operands);
   return attributes;
 }
 

@@ -25,6 +25,7 @@ Json write_attribute(const Attributes& attributes, const StoredAttribute& stored
     case Type::integers: return attributes.ints(name);
     case Type::shape: return write_shape(attributes.dims(name));
     case Type::dtype: return to_string(attributes.dtype(name));
+    case Type::text: return attributes.text(name);
     case Type::real: {
       const double value = attributes.real(name);
       return std::isfinite(value) ? Json(value)
@@ -34,10 +35,9 @@ Json write_attribute(const Attributes& attributes, const StoredAttribute& stored
     }
     case Type::choice: break;
   }
-  for (const auto& [word, number] : stored.choices) {
-    if (number == attributes.integer(name)) return word;
-  }
-  fail("{} cannot be {}", name, attributes.integer(name));
+  const int64_t choice = attributes.integer(name);
+  if (choice < 0 || choice >= std::ssize(stored.choices)) fail("{} cannot be {}", name, choice);
+  return stored.choices[choice];
 }
 
 Json write_attributes(const Node& node) {
@@ -51,7 +51,7 @@ Json write_attributes(const Node& node) {
   return object;
 }
 
-/// Those that supply attributes come last, in the order of the table.
+/// Those that supply attributes come last, in the order of the signature.
 std::vector<Value> stored_operands(const Node& node) {
   std::vector<Value> suppliers;
   for (const StoredAttribute& stored : stored_operation(node.op->name).attributes) {

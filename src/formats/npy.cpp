@@ -21,7 +21,7 @@ constexpr std::string_view magic = "\x93NUMPY";
 std::string type_code(DType dtype) { return to_string(dtype).front() + std::to_string(size_of(dtype)); }
 
 DType parse_type_code(std::string_view code) {
-  for (const DType dtype : {boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, f32, f64}) {
+  for (const DType dtype : {boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, f32, f64, complex64}) {
     if (type_code(dtype) == code) return dtype;
   }
   fail("Plait has no element type for NumPy's {}", quote(code));

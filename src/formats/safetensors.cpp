@@ -28,7 +28,8 @@ constexpr auto type_names = std::to_array<std::pair<DType, std::string_view>>({{
                                                                                {f16, "F16"},
                                                                                {bf16, "BF16"},
                                                                                {f32, "F32"},
-                                                                               {f64, "F64"}});
+                                                                               {f64, "F64"},
+                                                                               {complex64, "C64"}});
 
 DType parse_type(std::string_view name) {
   const auto found = std::ranges::find(type_names, name, [](const auto& entry) { return entry.second; });

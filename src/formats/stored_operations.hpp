@@ -1,36 +1,27 @@
 #pragma once
 
-#include <span>
-
 #include "ir/operation.hpp"
 
-// What a .plait file may hold: the operations that public builders make, and no primitive that trusts its
-// operands. Every name here is promised, so entries may be added but never changed.
+// What a .plait file may hold: the operations that have an `OpDef::signature`, which is parsed here.
 namespace plait::detail {
 
 struct StoredAttribute {
-  enum class Type : std::uint8_t { integer, flag, real, integers, shape, dtype, choice };
+  enum class Type : std::uint8_t { integer, flag, real, integers, shape, dtype, text, choice };
 
   std::string_view name;
   Type type;
   bool is_optional = false;
   /// Whether a further operand may supply it instead.
   bool may_be_operand = false;
-  /// For a choice: the name of each enumerator, with its number in this build.
-  std::span<const std::pair<std::string_view, int64_t>> choices = {};
+  /// For a choice: the enumerators, in order.
+  std::vector<std::string_view> choices = {};
 };
 
 struct StoredOperation {
-  static constexpr int any_number = 1 << 30;
-
-  /// Operations that are stored alike.
-  std::vector<std::string_view> names;
   /// Those that are left out count, and those that supply an attribute do not.
-  int least_operands = 1;
-  int most_operands = least_operands;
+  int least_operands = 0;
+  int most_operands = 0;
   std::vector<StoredAttribute> attributes = {};
-  /// What the builder guarantees and the shape rule takes for granted.
-  void (*check)(const Attributes& attributes, const std::vector<Tensor>& operands) = nullptr;
 };
 
 /// Every operation but "input", "variable" and "constant", which have no operands and fields of their own.

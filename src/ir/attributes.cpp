@@ -12,6 +12,7 @@ std::string show(const Attribute& attribute) {
   return std::visit(
       []<class T>(const T& value) {
         if constexpr (std::is_same_v<T, Array>) {
+          if (value.dtype() == complex64) return to_string(value.descriptor());
           constexpr int64_t shown = 4;
           const std::string first = join(sequence(0, std::min(value.size(), shown)), ",", [&](int64_t i) {
             return to_string(load_scalar(value.dtype(), value.data(), i));

@@ -79,6 +79,13 @@ enum class OpKind : std::uint8_t {
 /// Everything that Plait knows about one operation. Rules report bad operands with `fail`.
 struct OpDef {
   std::string_view name;
+  /// Makes it public: files may hold it, and its names are promised. Its shape rule must then trust nothing.
+  /// Operands, then attributes: "x, others...; axis*: integer, bound?: real, mode: set|add". An attribute is
+  /// an `integer`, `integers`, a `flag`, a `real`, a `shape`, a `dtype`, `text`, or an enumeration's members
+  /// in order. One marked ? may be absent, and one marked * may be deferred.
+  std::string signature;
+  /// For the manual: the operations with hand-written kernels that it reduces to.
+  std::vector<std::string_view> kernels;
   OpKind kind = OpKind::composite;
   /// For an elementwise or reduce node. One that also decomposes is kept whole only by fusing back ends.
   ScalarOp scalar = ScalarOp::copy;

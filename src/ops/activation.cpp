@@ -22,6 +22,7 @@ OpDef coarse(std::string_view name, ScalarOp scalar, Tensor (*formula)(const Ten
              Tensor (*slope)(const Tensor& x, const Tensor& y)) {
   return {
       .name = name,
+      .signature = "x",
       .kind = OpKind::elementwise,
       .scalar = scalar,
       .keeps_layout = true,
@@ -64,22 +65,26 @@ OpTable detail::activation_ops() {
             return gate + x * gate * (1 - gate) * (square(x) * (3 * gelu_cubic * gelu_scale) + gelu_scale);
           }),
       {.name = "relu",
+       .signature = "x",
        .keeps_layout = true,
        .infer = same_as_input,
        .decompose = [](const Call& call) { return maximum(call[0], 0); },
        .gradient =
            [](const Backward& node) { return apply("keep_if_positive", {node.result(), node.gradient()}); }},
       {.name = "leaky_relu",
+       .signature = "x; slope: real",
        .keeps_layout = true,
        .infer = same_as_floating_input,
        .decompose =
            [](const Call& call) { return where(call[0] > 0, call[0], call[0] * call->real("slope")); }},
       {.name = "swish",
+       .signature = "x",
        .keeps_layout = true,
        .infer = same_as_floating_input,
        .decompose =
            [](const Call& call) { return (widened(call[0]) * sigmoid(widened(call[0]))).to(call[0]); }},
       {.name = "softmax",
+       .signature = "x; axis: integer",
        .infer = infer_softmax,
        .decompose =
            [](const Call& call) {
@@ -93,6 +98,7 @@ OpTable detail::activation_ops() {
              return (y * (gradient - (gradient * y).sum(node->integer("axis"), true))).to(node[0]);
            }},
       {.name = "log_softmax",
+       .signature = "x; axis: integer",
        .infer = infer_softmax,
        .decompose =
            [](const Call& call) {

@@ -79,6 +79,8 @@ Tensor decompose_slice_update(const Call& call) {
 }
 
 Types infer_pad(const Call& call) {
+  require_same_dtype(call.type(0), call.type(1));
+  if (call.type(1).rank() != 0) fail("the value must be one number, got {}", call.type(1));
   const Ints& begin = call->ints("begin");
   const Ints& end = call->ints("end");
   TensorType type{call.dtype(0), call.type(0).shape};
@@ -132,11 +134,16 @@ OpTable detail::arrange_ops() {
       {.name = "positions",
        .kind = OpKind::iota,
        .infer = [](const Call& call) { return TensorType{i64, {call->integer("length")}}; }},
-      {.name = "iota", .infer = infer_iota, .decompose = decompose_iota},
+      {.name = "iota",
+       .signature = "; shape*: shape, axis: integer, dtype: dtype, expected?: shape",
+       .infer = infer_iota,
+       .decompose = decompose_iota},
       {.name = "shape_of",
+       .signature = "x",
        .kind = OpKind::structural,
        .infer = [](const Call& call) { return TensorType{i64, {call.type(0).rank()}}; }},
       {.name = "full_like",
+       .signature = "x, value",
        .keeps_layout = true,
        .infer =
            [](const Call& call) {
@@ -145,6 +152,7 @@ OpTable detail::arrange_ops() {
            },
        .decompose = [](const Call& call) { return call[1].broadcast_to(call[0].shape()); }},
       {.name = "concat",
+       .signature = "first, others...; axis: integer",
        .infer = infer_concat,
        .decompose =
            [](const Call& call) {
@@ -159,8 +167,16 @@ OpTable detail::arrange_ops() {
              for (const Window& window : concat_windows(node)) parts.push_back(view(node.gradient(), window));
              return parts;
            }},
-      {.name = "slice_update", .infer = infer_slice_update, .decompose = decompose_slice_update},
-      {.name = "pad", .keeps_layout = true, .infer = infer_pad, .decompose = decompose_pad},
+      {.name = "slice_update",
+       .signature = "x, update, start; axis: integer",
+       .infer = infer_slice_update,
+       .decompose = decompose_slice_update},
+      {.name = "pad",
+       .signature = "x, value; mode: zero|constant|replicate|reflect|symmetric|wrap, "
+                    "begin*: integers, end*: integers, expected?: shape",
+       .keeps_layout = true,
+       .infer = infer_pad,
+       .decompose = decompose_pad},
   };
 }
 

@@ -19,19 +19,24 @@ bool fits(const Scalar& number, DType dtype) {
 
 }  // namespace
 
-const OpDef& find_op(std::string_view name) {
+const std::map<std::string_view, OpDef>& all_ops() {
   static const auto& by_name = *[] {
-    auto* table = new std::unordered_map<std::string_view, OpDef>;
+    auto* table = new std::map<std::string_view, OpDef>;
     for (const auto family :
-         {accumulate_ops, activation_ops, arrange_ops, convolution_ops, elementwise_ops, graph_ops,
-          gru_loop_ops, indexing_ops, linear_algebra_ops, movement_ops, normalization_ops, pooling_ops,
-          recurrent_ops, reduction_ops, search_ops, training_ops, transcendental_ops, window_ops}) {
+         {accumulate_ops,  activation_ops,    arrange_ops,  bits_ops,           convolution_ops,
+          elementwise_ops, graph_ops,         gru_loop_ops, indexing_ops,       linear_algebra_ops,
+          movement_ops,    normalization_ops, pooling_ops,  recurrent_ops,      reduction_ops,
+          scatter_ops,     search_ops,        training_ops, transcendental_ops, window_ops}) {
       for (const OpDef& op : family()) table->emplace(op.name, op);
     }
     return table;
   }();
-  const auto entry = by_name.find(name);
-  if (entry == by_name.end()) fail("there is no operation named {}", quote(name));
+  return by_name;
+}
+
+const OpDef& find_op(std::string_view name) {
+  const auto entry = all_ops().find(name);
+  if (entry == all_ops().end()) fail("there is no operation named {}", quote(name));
   return entry->second;
 }
 
@@ -234,6 +239,8 @@ Types same_as_floating_input(const Call& call) {
   require(Domain::floating, call.type(0));
   return same_as_input(call);
 }
+
+Tensors no_gradient(const Backward& /*node*/) { return {}; }
 
 Tensor widened(const Tensor& x) { return is_half(x.dtype()) ? x.to(f32) : x; }
 

@@ -1,9 +1,19 @@
 #pragma once
 
 #include "ir/graph_data.hpp"
-#include "plait/ops.hpp"
+#include "plait/ops/accumulate.hpp"
+#include "plait/ops/activation.hpp"
+#include "plait/ops/arrange.hpp"
+#include "plait/ops/convolution.hpp"
+#include "plait/ops/elementwise.hpp"
+#include "plait/ops/linear_algebra.hpp"
+#include "plait/ops/normalization.hpp"
+#include "plait/ops/recurrent.hpp"
+#include "plait/ops/search.hpp"
+#include "plait/ops/training.hpp"
+#include "plait/ops/transcendental.hpp"
 
-// What builders and definitions are written with.
+// What builders and definitions are written with. Only the families that most others build on are included.
 namespace plait::detail {
 
 /// The definitions of one family of operations.
@@ -11,22 +21,38 @@ using OpTable = std::vector<OpDef>;
 OpTable accumulate_ops();
 OpTable activation_ops();
 OpTable arrange_ops();
+OpTable attention_ops();
+OpTable bits_ops();
+OpTable complex_ops();
 OpTable convolution_ops();
+OpTable einsum_ops();
 OpTable elementwise_ops();
+OpTable fourier_ops();
 OpTable graph_ops();
 OpTable gru_loop_ops();
 OpTable indexing_ops();
 OpTable linear_algebra_ops();
+OpTable loss_ops();
+OpTable matrix_ops();
 OpTable movement_ops();
 OpTable normalization_ops();
+OpTable patch_ops();
 OpTable pooling_ops();
+OpTable quantization_ops();
+OpTable random_ops();
+OpTable rearrange_ops();
 OpTable recurrent_ops();
 OpTable reduction_ops();
+OpTable resampling_ops();
+OpTable scatter_ops();
 OpTable search_ops();
 OpTable training_ops();
 OpTable transcendental_ops();
+OpTable transposed_convolution_ops();
 OpTable window_ops();
 
+/// Every definition, by name.
+const std::map<std::string_view, OpDef>& all_ops();
 const OpDef& find_op(std::string_view name);
 
 /// Adds a node to `graph`. An undefined operand stands for one that is left out.
@@ -52,6 +78,9 @@ Tensor shared_constant(const Graph& graph, const Array& value);
 Tensor zeros(const Graph& graph, const TensorType& type);
 /// Elements that nothing has written yet: a base for updates.
 Tensor uninitialized(const Graph& graph, const TensorType& type);
+
+/// An operation on two operands, of which one may be a number.
+Tensor apply_binary(std::string_view op, const Operand& a, const Operand& b);
 
 /// An attribute that is `operand`'s number, or else deferred to its tensor, which is appended to `operands`.
 Attribute integer_or_deferred(std::string_view op, const Operand& operand, std::vector<Tensor>& operands);
@@ -81,6 +110,9 @@ Dim operator+(const Dim& a, const Dim& b);
 /// Shape rules for operations that keep the type of their first operand.
 Types same_as_input(const Call& call);
 Types same_as_floating_input(const Call& call);
+
+/// The gradient rule of an operation that is constant wherever it is continuous.
+Tensors no_gradient(const Backward& node);
 
 /// In the type that arithmetic happens in, so that a chain of 16-bit operations rounds once.
 Tensor widened(const Tensor& x);

@@ -172,15 +172,18 @@ Tensors convolution_gradient(const Backward& node) {
 }  // namespace
 
 OpTable detail::convolution_ops() {
-  return {{.name = "convolution",
-           .optional_from = 2,
-           .keeps_layout = true,
-           .infer = infer_convolution,
-           .decompose = decompose_convolution,
-           .gradient = convolution_gradient},
-          {.name = "convolution_gradient",
-           .infer = [](const Call& call) { return Types{call.type(0), call.type(1)}; },
-           .decompose = decompose_convolution_gradient}};
+  return {
+      {.name = "convolution",
+       .signature = format("x, weight, bias; groups: integer, {}, {}", sliding_signature, layout_signature),
+       .kernels = {"contract"},
+       .optional_from = 2,
+       .keeps_layout = true,
+       .infer = infer_convolution,
+       .decompose = decompose_convolution,
+       .gradient = convolution_gradient},
+      {.name = "convolution_gradient",
+       .infer = [](const Call& call) { return Types{call.type(0), call.type(1)}; },
+       .decompose = decompose_convolution_gradient}};
 }
 
 Tensor convolution(const Tensor& x, const Tensor& weight, const ConvolutionOptions& options, Site site) {

@@ -24,10 +24,9 @@ auto broadcasting(Domain domain, std::optional<DType> result = {}) {
   };
 }
 
-Tensors no_gradient(const Backward&) { return {}; }
-
 OpDef primitive(std::string_view name, ScalarOp scalar, Domain domain, Gradient gradient = no_gradient) {
   return {.name = name,
+          .signature = std::array{"x", "a, b", "condition, a, b"}.at(arity(scalar) - 1),
           .kind = OpKind::elementwise,
           .scalar = scalar,
           .keeps_layout = true,
@@ -35,19 +34,29 @@ OpDef primitive(std::string_view name, ScalarOp scalar, Domain domain, Gradient 
           .gradient = std::move(gradient)};
 }
 
-OpDef composite(std::string_view name, Domain domain, Decomposition decompose, Gradient gradient = {}) {
+OpDef composite(std::string_view name, const char* signature, Domain domain, Decomposition decompose,
+                Gradient gradient = {}) {
   return {.name = name,
+          .signature = signature,
           .keeps_layout = true,
           .infer = broadcasting(domain),
           .decompose = std::move(decompose),
           .gradient = std::move(gradient)};
 }
 
-OpDef predicate(std::string_view name, Domain domain, Decomposition decompose) {
+OpDef predicate(std::string_view name, const char* signature, Domain domain, Decomposition decompose) {
   return {.name = name,
+          .signature = signature,
           .keeps_layout = true,
           .infer = broadcasting(domain, boolean),
-          .decompose = std::move(decompose)};
+          .decompose = std::move(decompose),
+          .gradient = no_gradient};
+}
+
+/// For a primitive that trusts its operands, and so has no place in a file.
+OpDef internal(OpDef op) {
+  op.signature.clear();
+  return op;
 }
 
 template <class Infer>
@@ -91,6 +100,15 @@ Tensor decompose_floor_modulo(const Call& call) {
   return where(rounded_up(remainder, call[1]), remainder + call[1], remainder);
 }
 
+/// Adding a half and truncating would round the number just below a half up.
+Tensor decompose_round(const Call& call) {
+  if (is_integer(call.dtype(0))) return call[0];
+  const Tensor whole = truncate(call[0]);
+  return where(abs(call[0] - whole) >= 0.5, whole + sign(call[0]), whole);
+}
+
+Tensor unless_nan(const Tensor& x, const Tensor& other) { return where(x != x, other, x); }
+
 /// Shares the gradient equally between operands that tie.
 Tensors extremum_gradient(const Backward& node) {
   const Tensor share = where(node[0] == node[1], node.gradient() * 0.5, node.gradient());
@@ -117,10 +135,15 @@ OpTable primitives() {
                    integer = Domain::integer;
   const auto pass_through = [](Node node) { return node.gradient(); };
   return {
-      primitive("copy", Op::copy, any, pass_through),
+      internal(primitive("copy", Op::copy, any, pass_through)),
       primitive("contiguous", Op::copy, any, pass_through),
-      with_infer(primitive("cast", Op::cast, any, [](Node node) { return node.gradient().to(node[0]); }),
-                 [](const Call& call) { return TensorType{call->dtype(), call.type(0).shape}; }),
+      {.name = "cast",
+       .signature = "x; dtype: dtype",
+       .kind = OpKind::elementwise,
+       .scalar = Op::cast,
+       .keeps_layout = true,
+       .infer = [](const Call& call) { return TensorType{call->dtype(), call.type(0).shape}; },
+       .gradient = [](Node node) { return node.gradient().to(node[0]); }},
       primitive("negate", Op::negate, number, [](Node node) { return -node.gradient(); }),
       primitive("abs", Op::abs, number, [](Node node) { return node.gradient() * sign(node[0]); }),
       primitive("exp", Op::exp, floating, [](Node node) { return node.gradient() * node.result(); }),
@@ -137,8 +160,8 @@ OpTable primitives() {
       primitive("ceil", Op::ceil, number),
       primitive("rint", Op::rint, number),
       primitive("truncate", Op::truncate, number),
-      primitive("unsigned_popcount", Op::popcount, integer),
-      primitive("checked_index", Op::checked_index, integer),
+      internal(primitive("unsigned_popcount", Op::popcount, integer)),
+      internal(primitive("checked_index", Op::checked_index, integer)),
       primitive("add", Op::add, number, [](Node node) { return Tensors{node.gradient(), node.gradient()}; }),
       primitive("subtract", Op::subtract, number,
                 [](Node node) { return Tensors{node.gradient(), -node.gradient()}; }),
@@ -150,7 +173,7 @@ OpTable primitives() {
                              return Tensors{scaled, -scaled * node.result()};
                            }),
                  infer_divide),
-      primitive("integer_divide", Op::divide, integer),
+      internal(primitive("integer_divide", Op::divide, integer)),
       primitive("truncate_modulo", Op::modulo, number,
                 [](Node node) {
                   return Tensors{node.gradient(), -node.gradient() * truncate_divide(node[0], node[1])};
@@ -167,16 +190,17 @@ OpTable primitives() {
       primitive("bitwise_xor", Op::bitwise_xor, integer),
       primitive("left_shift", Op::left_shift, integer),
       primitive("right_shift", Op::right_shift, integer),
-      primitive(
-          "keep_if_positive", Op::keep_if_positive, floating,
-          [](Node node) { return Tensors{Tensor(), apply("keep_if_positive", {node[0], node.gradient()})}; }),
+      internal(primitive("keep_if_positive", Op::keep_if_positive, floating,
+                         [](Node node) {
+                           return Tensors{Tensor(), apply("keep_if_positive", {node[0], node.gradient()})};
+                         })),
       with_infer(primitive("where", Op::select, any,
                            [](Node node) {
                              return Tensors{Tensor(), where(node[0], node.gradient(), 0),
                                             where(node[0], 0, node.gradient())};
                            }),
                  infer_where),
-      with_infer(primitive("philox", Op::philox, integer), broadcasting(integer, u32)),
+      with_infer(internal(primitive("philox", Op::philox, integer)), broadcasting(integer, u32)),
   };
 }
 
@@ -187,55 +211,64 @@ OpTable composites() {
   constexpr double infinity = std::numeric_limits<double>::infinity();
   return {
       composite(
-          "square", number, [](Node call) { return call[0] * call[0]; },
+          "square", "x", number, [](Node call) { return call[0] * call[0]; },
           [](const Backward& node) { return node.gradient() * (node[0] * 2); }),
-      composite("reciprocal", floating, [](Node call) { return 1 / call[0]; }),
-      composite("rsqrt", floating, [](Node call) { return (1 / sqrt(widened(call[0]))).to(call[0]); }),
+      composite("reciprocal", "x", floating, [](Node call) { return 1 / call[0]; }),
+      composite("rsqrt", "x", floating, [](Node call) { return (1 / sqrt(widened(call[0]))).to(call[0]); }),
       composite(
-          "sign", number,
+          "sign", "x", number,
           [](Node call) {
             return where(call[0] != call[0], call[0], (call[0] > 0).to(call[0]) - (call[0] < 0).to(call[0]));
           },
           no_gradient),
       composite(
-          "truncate_divide", number,
+          "truncate_divide", "a, b", number,
           [](Node call) {
             if (is_integer(call.dtype(0))) return apply("integer_divide", {call[0], call[1]});
             return truncate(widened(call[0]) / widened(call[1])).to(call[0]);
           },
           no_gradient),
-      composite("floor_divide", number, decompose_floor_divide, no_gradient),
-      composite("floor_modulo", number, decompose_floor_modulo),
+      composite("floor_divide", "a, b", number, decompose_floor_divide, no_gradient),
+      composite("floor_modulo", "a, b", number, decompose_floor_modulo),
       composite(
-          "clamp", number, [](Node call) { return minimum(maximum(call[0], call[1]), call[2]); },
-          clamp_gradient),
+          "clamp", "x, low, high", number,
+          [](Node call) { return minimum(maximum(call[0], call[1]), call[2]); }, clamp_gradient),
       composite(
-          "clamp_min", number, [](Node call) { return maximum(call[0], call[1]); },
+          "clamp_min", "x, low", number, [](Node call) { return maximum(call[0], call[1]); },
           [](const Backward& node) {
             return Tensors{where(node[0] >= node[1], node.gradient(), 0),
                            where(node[0] < node[1], node.gradient(), 0)};
           }),
       composite(
-          "clamp_max", number, [](Node call) { return minimum(call[0], call[1]); },
+          "clamp_max", "x, high", number, [](Node call) { return minimum(call[0], call[1]); },
           [](const Backward& node) {
             return Tensors{where(node[0] <= node[1], node.gradient(), 0),
                            where(node[0] > node[1], node.gradient(), 0)};
           }),
-      composite("bitwise_not", integer,
+      composite("bitwise_not", "x", integer,
                 [](Node call) { return call[0] ^ constant(call.graph(), int64_t{-1}, call.dtype(0)); }),
-      composite("popcount", integer,
+      composite("popcount", "x", integer,
                 [](Node call) {
                   return apply("unsigned_popcount", {call[0].to(unsigned_type(call.dtype(0)))}).to(call[0]);
                 }),
-      predicate("is_nan", floating, [](Node call) { return call[0] != call[0]; }),
-      predicate("is_inf", floating, [=](Node call) { return abs(call[0]) == infinity; }),
-      predicate("is_finite", floating, [=](Node call) { return abs(call[0]) < infinity; }),
-      predicate("greater", any, [](Node call) { return call[1] < call[0]; }),
-      predicate("greater_equal", any, [](Node call) { return call[1] <= call[0]; }),
-      predicate("logical_not", Domain::boolean, [](Node call) { return call[0] == false; }),
-      predicate("logical_and", Domain::boolean, [](Node call) { return minimum(call[0], call[1]); }),
-      predicate("logical_or", Domain::boolean, [](Node call) { return maximum(call[0], call[1]); }),
-      predicate("logical_xor", Domain::boolean, [](Node call) { return call[0] != call[1]; }),
+      composite("round", "x", number, decompose_round, no_gradient),
+      composite("divide_no_nan", "a, b", floating,
+                [](Node call) { return where(call[1] == 0, 0, call[0] / where(call[1] == 0, 1, call[1])); }),
+      composite(
+          "fmin", "a, b", number,
+          [](Node call) { return minimum(unless_nan(call[0], call[1]), unless_nan(call[1], call[0])); }),
+      composite(
+          "fmax", "a, b", number,
+          [](Node call) { return maximum(unless_nan(call[0], call[1]), unless_nan(call[1], call[0])); }),
+      predicate("is_nan", "x", floating, [](Node call) { return call[0] != call[0]; }),
+      predicate("is_inf", "x", floating, [=](Node call) { return abs(call[0]) == infinity; }),
+      predicate("is_finite", "x", floating, [=](Node call) { return abs(call[0]) < infinity; }),
+      predicate("greater", "a, b", any, [](Node call) { return call[1] < call[0]; }),
+      predicate("greater_equal", "a, b", any, [](Node call) { return call[1] <= call[0]; }),
+      predicate("logical_not", "x", Domain::boolean, [](Node call) { return call[0] == false; }),
+      predicate("logical_and", "a, b", Domain::boolean, [](Node call) { return minimum(call[0], call[1]); }),
+      predicate("logical_or", "a, b", Domain::boolean, [](Node call) { return maximum(call[0], call[1]); }),
+      predicate("logical_xor", "a, b", Domain::boolean, [](Node call) { return call[0] != call[1]; }),
   };
 }
 
@@ -247,18 +280,18 @@ Tensor tensor_among(std::string_view op, const Operand& a, const Operand& b) {
   return *tensor;
 }
 
-Tensor binary(std::string_view op, const Operand& a, const Operand& b) {
+Tensor bitwise(const std::string& suffix, const Operand& a, const Operand& b) {
+  const bool is_logical = tensor_among("bitwise_" + suffix, a, b).dtype() == boolean;
+  return apply_binary((is_logical ? "logical_" : "bitwise_") + suffix, a, b);
+}
+
+}  // namespace
+
+Tensor detail::apply_binary(std::string_view op, const Operand& a, const Operand& b) {
   const Site site = Access::site(a);
   const Tensor like = tensor_among(op, a, b);
   return apply(op, {to_tensor_like(op, a, like, site), to_tensor_like(op, b, like, site)}, {}, site);
 }
-
-Tensor bitwise(const std::string& suffix, const Operand& a, const Operand& b) {
-  const bool is_logical = tensor_among("bitwise_" + suffix, a, b).dtype() == boolean;
-  return binary((is_logical ? "logical_" : "bitwise_") + suffix, a, b);
-}
-
-}  // namespace
 
 OpTable detail::elementwise_ops() { return joined(primitives(), composites()); }
 
@@ -268,7 +301,7 @@ OpTable detail::elementwise_ops() { return joined(primitives(), composites()); }
   PLAIT_UNARY(name)              \
   Tensor Tensor::name(Site site) const { return plait::name(*this, site); }
 #define PLAIT_BINARY(name) \
-  Tensor name(const Operand& a, const Operand& b) { return binary(#name, a, b); }
+  Tensor name(const Operand& a, const Operand& b) { return apply_binary(#name, a, b); }
 #define PLAIT_OPERATOR(symbol, name) \
   Tensor operator symbol(const Operand& a, const Operand& b) { return name(a, b); }
 
@@ -279,13 +312,14 @@ PLAIT_UNARY_METHOD(tanh)
 
 PLAIT_UNARY(sin) PLAIT_UNARY(cos) PLAIT_UNARY(erf) PLAIT_UNARY(is_nan) PLAIT_UNARY(is_inf) PLAIT_UNARY(is_finite)
 PLAIT_UNARY(negate) PLAIT_UNARY(sign) PLAIT_UNARY(floor) PLAIT_UNARY(ceil) PLAIT_UNARY(rint)
-PLAIT_UNARY(logical_not) PLAIT_UNARY(popcount)
+PLAIT_UNARY(logical_not) PLAIT_UNARY(popcount) PLAIT_UNARY(round)
 
 PLAIT_BINARY(add) PLAIT_BINARY(subtract) PLAIT_BINARY(multiply) PLAIT_BINARY(divide) PLAIT_BINARY(floor_divide)
 PLAIT_BINARY(truncate_divide) PLAIT_BINARY(floor_modulo) PLAIT_BINARY(truncate_modulo) PLAIT_BINARY(power)
 PLAIT_BINARY(minimum) PLAIT_BINARY(maximum) PLAIT_BINARY(equal) PLAIT_BINARY(not_equal) PLAIT_BINARY(less)
 PLAIT_BINARY(less_equal) PLAIT_BINARY(greater) PLAIT_BINARY(greater_equal) PLAIT_BINARY(logical_and)
 PLAIT_BINARY(logical_or) PLAIT_BINARY(logical_xor) PLAIT_BINARY(left_shift) PLAIT_BINARY(right_shift)
+PLAIT_BINARY(divide_no_nan) PLAIT_BINARY(fmin) PLAIT_BINARY(fmax)
 
 PLAIT_OPERATOR(+, add) PLAIT_OPERATOR(-, subtract) PLAIT_OPERATOR(*, multiply) PLAIT_OPERATOR(/, divide)
 PLAIT_OPERATOR(%, floor_modulo) PLAIT_OPERATOR(&, bitwise_and) PLAIT_OPERATOR(|, bitwise_or)
@@ -296,6 +330,16 @@ Tensor bitwise_and(const Operand& a, const Operand& b) { return bitwise("and", a
 // clang-format on
 Tensor bitwise_or(const Operand& a, const Operand& b) { return bitwise("or", a, b); }
 Tensor bitwise_xor(const Operand& a, const Operand& b) { return bitwise("xor", a, b); }
+
+Tensor logical_nand(const Operand& a, const Operand& b) {
+  return logical_not(logical_and(a, b), Access::site(a));
+}
+Tensor logical_nor(const Operand& a, const Operand& b) {
+  return logical_not(logical_or(a, b), Access::site(a));
+}
+Tensor logical_xnor(const Operand& a, const Operand& b) {
+  return logical_not(logical_xor(a, b), Access::site(a));
+}
 
 Tensor bitwise_not(const Tensor& x, Site site) {
   return apply(x.dtype() == boolean ? "logical_not" : "bitwise_not", {x}, {}, site);

@@ -85,6 +85,7 @@ OpTable detail::indexing_ops() {
              return Tensors{node.gradient(), Tensor(), gather_in_range(node.gradient(), node[1], 1)};
            }},
       {.name = "gather_along_axis",
+       .signature = "x, indices; axis: integer",
        .infer = infer_along_axis,
        .decompose =
            [](const Call& call) {
@@ -92,6 +93,7 @@ OpTable detail::indexing_ops() {
              return gather_in_range(call[0], checked_operand(call, call.sizes(0)[axis]), axis);
            }},
       {.name = "gather",
+       .signature = "x, indices; axis: integer",
        .infer =
            [](const Call& call) {
              require(Domain::integer, call.type(1), "the indices");
@@ -102,6 +104,7 @@ OpTable detail::indexing_ops() {
            },
        .decompose = decompose_gather},
       {.name = "one_hot",
+       .signature = "indices; depth: integer, dtype: dtype",
        .infer =
            [](const Call& call) {
              require(Domain::integer, call.type(0), "the indices");

@@ -8,8 +8,9 @@
 
 // The operations that back ends implement by hand. Public operations reduce to these canonical forms.
 //
-// Every back end implements the two primitives:
+// Every back end implements the primitives:
 //
+// "reinterpret"  (x) {dtype} -> a copy of the same bytes
 // "scatter_add"  (base [P,n,Q], indices [P,m,Q], updates [P,m,Q]) -> [P,n,Q]
 //     `result[p, indices[p,j,q], q] += updates[p,j,q]` on a copy of `base`, in the order of j. Floating point
 //     only. The `i64` indices are known to be in range. Operands have any strides, 0 included.

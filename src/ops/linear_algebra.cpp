@@ -158,7 +158,11 @@ OpTable detail::linear_algebra_ops() {
        .optional_from = 3,
        .infer = infer_attention_gradient,
        .decompose = decompose_attention_gradient},
-      {.name = "matmul", .infer = infer_matmul, .decompose = decompose_matmul},
+      {.name = "matmul",
+       .signature = "a, b",
+       .kernels = {"contract"},
+       .infer = infer_matmul,
+       .decompose = decompose_matmul},
   };
 }
 

@@ -10,9 +10,10 @@ using namespace detail;
 
 namespace {
 
-OpDef movement(std::string_view name, Dims (*shape)(const Call&), Window (*window)(const Call&),
-               Tensor (*gradient)(const Backward&) = nullptr) {
+OpDef movement(std::string_view name, const char* signature, Dims (*shape)(const Call&),
+               Window (*window)(const Call&), Tensor (*gradient)(const Backward&) = nullptr) {
   OpDef op{.name = name,
+           .signature = signature,
            .infer = [=](const Call& call) { return TensorType{call.dtype(0), shape(call)}; },
            .decompose = [=](const Call& call) { return view(call[0], window(call)); },
            .window = window};
@@ -20,9 +21,9 @@ OpDef movement(std::string_view name, Dims (*shape)(const Call&), Window (*windo
   return op;
 }
 
-OpDef reshaping(std::string_view name, Dims (*shape)(const Call&)) {
+OpDef reshaping(std::string_view name, const char* signature, Dims (*shape)(const Call&)) {
   return movement(
-      name, shape, [](const Call& call) { return Window::dense(call.result_type().sizes()); },
+      name, signature, shape, [](const Call& call) { return Window::dense(call.result_type().sizes()); },
       [](const Backward& node) { return node.gradient().reshape(node[0].shape()); });
 }
 
@@ -140,6 +141,8 @@ SliceRange range_of(const Call& call, int64_t length) {
 }
 
 Dims sliced(const Call& call) {
+  if (call->has("parts") && (call->integer("part") < 0 || call->integer("part") >= call->integer("parts")))
+    fail("there is no part {} of {}", call->integer("part"), call->integer("parts"));
   Dims shape = call.type(0).shape;
   Dim& dim = shape[axis_of(call)];
   const bool is_full =
@@ -184,23 +187,31 @@ Tensor decompose_dynamic_slice(const Call& call) {
 
 OpTable detail::movement_ops() {
   return {
-      reshaping("reshape", reshaped),
-      reshaping("flatten", flattened),
-      reshaping("squeeze", squeezed),
-      reshaping("expand_dims", expanded),
-      movement("strided_reshape", strided_shape, strided_window),
+      reshaping("reshape",
+                "x; shape*: shape, copy_zeros?: flag, layout_tag?: nchw|nhwc|chwn, expected?: shape",
+                reshaped),
+      reshaping("flatten", "x; first: integer, last: integer", flattened),
+      reshaping("squeeze", "x; axes*: integers, expected?: shape", squeezed),
+      reshaping("expand_dims", "x; axis*: integer, expected?: shape", expanded),
+      movement("strided_reshape",
+               "x; shape: shape, offset: integers, strides: integers, layout_tag?: nchw|nhwc|chwn",
+               strided_shape, strided_window),
       movement(
-          "permute", [](const Call& call) { return pick(call.type(0).shape, order_of(call)); },
+          "permute", "x; order: integers",
+          [](const Call& call) { return pick(call.type(0).shape, order_of(call)); },
           [](const Call& call) { return Window::dense(call.sizes(0)).permuted(order_of(call)); },
           [](const Backward& node) { return node.gradient().permute(inverse_permutation(order_of(node))); }),
       movement(
-          "broadcast_to", broadcast_shape,
+          "broadcast_to", "x; shape*: shape, expected?: shape", broadcast_shape,
           [](const Call& call) { return Window::dense(call.sizes(0)).broadcast(call.result_type().sizes()); },
           [](const Backward& node) { return node.gradient(); }),
-      movement("slice", sliced, slice_window),
-      movement("chunk", sliced, slice_window),
-      movement("index", sliced, slice_window),
+      movement("slice",
+               "x; axis*: integer, start?*: integer, stop?*: integer, step*: integer, expected?: shape",
+               sliced, slice_window),
+      movement("chunk", "x; axis: integer, parts: integer, part: integer", sliced, slice_window),
+      movement("index", "x; axis: integer, index: integer", sliced, slice_window),
       {.name = "dynamic_slice",
+       .signature = "x, start; axis: integer, length: integer",
        .infer = infer_dynamic_slice,
        .decompose = decompose_dynamic_slice,
        .gradient =

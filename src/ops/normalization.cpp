@@ -48,9 +48,10 @@ int channel_axis(const Call& call) {
   return layout == Layout::nchw ? 1 : layout == Layout::chwn ? 0 : call.type(0).rank() - 1;
 }
 
-Types infer_batch_norm(const Call& call) {
+/// Checks the operands from 1 on, which have one number a channel.
+Types infer_per_channel(const Call& call, std::initializer_list<const char*> roles) {
   const Dims channels = {call.type(0).shape[channel_axis(call)]};
-  for (int input = 1; const char* role : {"the mean", "the variance", "the scale", "the bias"}) {
+  for (int input = 1; const char* role : roles) {
     if (call.has(input)) {
       require_parameter_type(call, input);
       require_type(call, input, role, call.dtype(input), channels);
@@ -65,6 +66,33 @@ Tensor per_channel(const Call& call, int input) {
   if (!call.has(input)) return {};
   return widened(call[input])
       .reshape(joined(call.sizes(input), Shape(call.type(0).rank() - 1 - channel_axis(call), 1)));
+}
+
+Tensor decompose_rms_norm(const Call& call) {
+  const Tensor x = widened(call[0]);
+  const Tensor factor = rsqrt(square(x).mean(reduced_axes(call), true) + call->real("epsilon"));
+  return scaled_and_shifted(x * factor, call[1], call[2]).to(call[0]);
+}
+
+Types infer_group_norm(const Call& call) {
+  const Dim& channels = call.type(0).shape[channel_axis(call)];
+  const int64_t groups = call->integer("groups");
+  if (groups < 1 || (channels.is_known() && channels.size() % groups != 0))
+    fail("{} groups do not divide the {} channels of {}", groups, channels, call.type(0));
+  return infer_per_channel(call, {"the scale", "the bias"});
+}
+
+Tensor decompose_group_norm(const Call& call) {
+  const Shape shape = call.sizes(0);
+  const int axis = channel_axis(call);
+  const int64_t groups = call->integer("groups");
+  const Tensor grouped = call[0].reshape(
+      joined(part(shape, 0, axis), Shape{groups, shape[axis] / groups}, part(shape, axis + 1)));
+  Ints axes = sequence(0, grouped.rank());
+  std::erase(axes, axis);
+  std::erase(axes, call->choice<Layout>("layout") == Layout::chwn ? grouped.rank() - 1 : 0);
+  const Tensor y = standardize(grouped, axes, call->real("epsilon")).reshape(shape);
+  return scaled_and_shifted(y, per_channel(call, 1), per_channel(call, 2)).to(call[0]);
 }
 
 Tensor decompose_batch_norm(const Call& call) {
@@ -113,6 +141,11 @@ Tensor random_state(const Graph& graph) {
   return graph.tensor(name);
 }
 
+Tensor norm_over_axes(std::string_view op, const Tensor& x, const LayerNormOptions& options, Site site) {
+  const Ints axes = options.axes.list().value_or(sequence(0, x.rank()));
+  return apply(op, {x, options.scale, options.bias}, {{"axes", axes}, {"epsilon", options.epsilon}}, site);
+}
+
 }  // namespace
 
 OpTable detail::normalization_ops() {
@@ -125,6 +158,7 @@ OpTable detail::normalization_ops() {
            },
        .gradient = standardize_gradient},
       {.name = "layer_norm",
+       .signature = "x, scale, bias; axes: integers, epsilon: real",
        .optional_from = 1,
        .infer = infer_layer_norm,
        .decompose =
@@ -133,14 +167,31 @@ OpTable detail::normalization_ops() {
                                        call[1], call[2])
                  .to(call[0]);
            }},
+      {.name = "rms_norm",
+       .signature = "x, scale, bias; axes: integers, epsilon: real",
+       .optional_from = 1,
+       .infer = infer_layer_norm,
+       .decompose = decompose_rms_norm},
+      {.name = "group_norm",
+       .signature = format("x, scale, bias; groups: integer, epsilon: real, {}", layout_signature),
+       .optional_from = 1,
+       .keeps_layout = true,
+       .infer = infer_group_norm,
+       .decompose = decompose_group_norm},
       {.name = "batch_norm",
+       .signature =
+           format("x, mean, variance, scale, bias; momentum: real, epsilon: real, {}", layout_signature),
        .optional_from = 3,
        .keeps_layout = true,
-       .infer = infer_batch_norm,
+       .infer =
+           [](const Call& call) {
+             return infer_per_channel(call, {"the mean", "the variance", "the scale", "the bias"});
+           },
        .decompose = decompose_batch_norm,
        .train = train_batch_norm,
        .state_inputs = {1, 2}},
       {.name = "dropout",
+       .signature = "x, random_state; rate: real",
        .keeps_layout = true,
        .infer =
            [](const Call& call) {
@@ -156,8 +207,16 @@ OpTable detail::normalization_ops() {
 }
 
 Tensor layer_norm(const Tensor& x, const LayerNormOptions& options, Site site) {
-  const Ints axes = options.axes.list().value_or(sequence(0, x.rank()));
-  return apply("layer_norm", {x, options.scale, options.bias}, {{"axes", axes}, {"epsilon", options.epsilon}},
+  return norm_over_axes("layer_norm", x, options, site);
+}
+
+Tensor rms_norm(const Tensor& x, const LayerNormOptions& options, Site site) {
+  return norm_over_axes("rms_norm", x, options, site);
+}
+
+Tensor group_norm(const Tensor& x, std::int64_t groups, const GroupNormOptions& options, Site site) {
+  const Attributes attributes = {{"groups", groups}, {"epsilon", options.epsilon}};
+  return apply("group_norm", {x, options.scale, options.bias}, with_layout(attributes, options.layout, x),
                site);
 }
 

@@ -137,10 +137,16 @@ Tensor decompose_max_pool_gradient(const Call& call) {
   return apply("max_pool_gradient", {five_axes(call[0]), five_axes(call[1])}, attributes).reshape(shape);
 }
 
-Tensor decompose_average_pool(const Call& call) {
+/// The slides of `five_axes` of the input.
+std::vector<Slide> canonical_slides(const Call& call) {
   const std::vector<Slide> all = pooling_slides(call, call.type(0).shape);
+  const int64_t leading = std::ssize(all) - 4;
+  return joined(std::vector{still(element_count(part(call.sizes(0), 0, leading)))}, part(all, leading));
+}
+
+Tensor decompose_average_pool(const Call& call) {
   const Tensor x = widened(five_axes(call[0]));
-  std::vector<Slide> slides = joined(std::vector{still(x.dim(0).size())}, part(all, std::ssize(all) - 4));
+  std::vector<Slide> slides = canonical_slides(call);
   const auto window_sums = [&](const Tensor& values) {
     return view(pad_for(values, slides, 0.0), patches_of(slides)).sum(sequence(5, 10));
   };
@@ -156,6 +162,12 @@ Tensor decompose_average_pool(const Call& call) {
   return (sums / window_sums(call.graph().full(counted, 1, x.dtype())))
       .reshape(call.result_type().shape)
       .to(call[0]);
+}
+
+Tensor decompose_l2_pool(const Call& call) {
+  const std::vector<Slide> slides = canonical_slides(call);
+  const Tensor windows = view(pad_for(five_axes(call[0]), slides, 0.0), patches_of(slides));
+  return windows.norm2(sequence(5, 10)).reshape(call.result_type().shape);
 }
 
 /// Each tap of each window, as tensors that broadcast to `[B, output..., 1, kernel...]`.
@@ -278,25 +290,59 @@ OpTable detail::pooling_ops() {
   const auto infer_average = [](const Call& call) {
     return TensorType{same_as_floating_input(call)[0].dtype, pooled_shape(call, call.type(0).shape)};
   };
+  const std::string window = format("kernel: integers, ceil_mode: flag, {}", sliding_signature);
+  const std::string indexed =
+      window +
+      ", index_mode: automatic|global_1d|global_2d|global_3d|global_4d|local_1d|local_2d|local_3d|local_4d";
+  const std::string maximum = format("x; {}, index_dtype: dtype", indexed);
+  const std::string gradient = format("gradient, indices; {}, shape*: shape", indexed);
+  const std::string average = format("x; {}, count_padding: flag", window);
+  const std::string in_2d = format(", {}", layout_signature);
   return {
-      {.name = "max_pool_2d", .keeps_layout = true, .infer = infer_max_pool, .decompose = decompose_max_pool},
-      {.name = "max_pool_4d", .keeps_layout = true, .infer = infer_max_pool, .decompose = decompose_max_pool},
+      {.name = "max_pool_2d",
+       .signature = maximum + in_2d,
+       .kernels = {"max_pool"},
+       .keeps_layout = true,
+       .infer = infer_max_pool,
+       .decompose = decompose_max_pool},
+      {.name = "max_pool_4d",
+       .signature = maximum,
+       .kernels = {"max_pool"},
+       .keeps_layout = true,
+       .infer = infer_max_pool,
+       .decompose = decompose_max_pool},
       {.name = "max_pool_2d_gradient",
+       .signature = gradient + in_2d,
+       .kernels = {"max_pool_gradient"},
        .keeps_layout = true,
        .infer = infer_max_pool_gradient,
        .decompose = decompose_max_pool_gradient},
       {.name = "max_pool_4d_gradient",
+       .signature = gradient,
+       .kernels = {"max_pool_gradient"},
        .keeps_layout = true,
        .infer = infer_max_pool_gradient,
        .decompose = decompose_max_pool_gradient},
       {.name = "average_pool_2d",
+       .signature = average + in_2d,
        .keeps_layout = true,
        .infer = infer_average,
        .decompose = decompose_average_pool},
       {.name = "average_pool_4d",
+       .signature = average,
        .keeps_layout = true,
        .infer = infer_average,
        .decompose = decompose_average_pool},
+      {.name = "l2_pool_2d",
+       .signature = "x; " + window + in_2d,
+       .keeps_layout = true,
+       .infer = infer_average,
+       .decompose = decompose_l2_pool},
+      {.name = "l2_pool_4d",
+       .signature = "x; " + window,
+       .keeps_layout = true,
+       .infer = infer_average,
+       .decompose = decompose_l2_pool},
       {.name = "max_pool",
        .has_optional_results = true,
        .infer =
@@ -358,6 +404,14 @@ Tensor average_pool_2d(const Tensor& x, const PoolOptions& options, Site site) {
 Tensor average_pool_4d(const Tensor& x, const PoolOptions& options, Site site) {
   return apply("average_pool_4d", {x},
                pooling_attributes(options).with("count_padding", options.count_padding), site);
+}
+
+Tensor l2_pool_2d(const Tensor& x, const PoolOptions& options, Site site) {
+  return apply("l2_pool_2d", {x}, pooling_attributes_2d(options, x), site);
+}
+
+Tensor l2_pool_4d(const Tensor& x, const PoolOptions& options, Site site) {
+  return apply("l2_pool_4d", {x}, pooling_attributes(options), site);
 }
 
 }  // namespace plait

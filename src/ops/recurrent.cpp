@@ -45,6 +45,8 @@ struct Sizes {
 };
 
 Types infer_gru(const Call& call) {
+  if (call->flag("reverse") && call->flag("bidirectional"))
+    fail("it cannot be both reverse and bidirectional");
   const Sizes sizes(call);
   const DType dtype = same_as_floating_input(call)[0].dtype;
   const Dims matrix = {product({3, sizes.units}), sizes.units};
@@ -160,8 +162,22 @@ Attributes attributes_of(const GruOptions& options) {
 }  // namespace
 
 OpTable detail::recurrent_ops() {
-  return {{.name = "gru", .optional_from = input_weight, .infer = infer_gru, .decompose = decompose_gru},
+  const auto signature = [](std::string_view more_operands) {
+    return format(
+        "x, recurrent_weight, input_weight, bias, secondary_bias, init_state, mask, lengths{0}; "
+        "bidirectional: flag, reverse: flag, reset_gate_first: flag, reset_after: flag, flip_z: flag, "
+        "update_activation: {1}, reset_activation: {1}, output_activation: {1}",
+        more_operands, "none|relu|tanh|sigmoid|hard_sigmoid");
+  };
+  return {{.name = "gru",
+           .signature = signature(""),
+           .kernels = {"gru_loop"},
+           .optional_from = input_weight,
+           .infer = infer_gru,
+           .decompose = decompose_gru},
           {.name = "gru_gradients",
+           .signature = signature(", output, z_state, output_gradient, state_gradient"),
+           .kernels = {"gru_loop_gradient"},
            .optional_from = input_weight,
            .infer = infer_gru_gradients,
            .decompose = decompose_gru_gradients}};

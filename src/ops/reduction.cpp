@@ -53,8 +53,10 @@ Tensor product_gradient(const Backward& node) {
 
 OpDef position_of(std::string_view name, std::string_view extremum) {
   return {.name = name,
+          .signature = "x; axes: integers, keep_dims: flag",
           .infer =
               [](const Call& call) {
+                if (call->ints("axes").size() != 1) fail("it takes one axis, got {}", call->ints("axes"));
                 if (call.type(0).shape[reduced_axes(call).at(0)] == Dim(0))
                   fail("the axis of {} is empty", call.type(0));
                 return reducing(Domain::any, i64)(call);
@@ -86,9 +88,11 @@ Ints detail::reduced_axes(const Node& node) {
 }
 
 OpTable detail::reduction_ops() {
+  constexpr const char* signature = "x; axes?*: integers, keep_dims: flag, expected?: shape";
   constexpr OpKind reduce = OpKind::reduce;
   return {
       {.name = "sum",
+       .signature = signature,
        .kind = reduce,
        .scalar = ScalarOp::add,
        .infer = reducing(Domain::number),
@@ -97,21 +101,25 @@ OpTable detail::reduction_ops() {
              return with_kept_axes(node, node.gradient()).broadcast_to(node[0].shape());
            }},
       {.name = "prod",
+       .signature = signature,
        .kind = reduce,
        .scalar = ScalarOp::multiply,
        .infer = reducing(Domain::number),
        .gradient = product_gradient},
       {.name = "max",
+       .signature = signature,
        .kind = reduce,
        .scalar = ScalarOp::maximum,
        .infer = reducing(Domain::any),
        .gradient = extremum_gradient},
       {.name = "min",
+       .signature = signature,
        .kind = reduce,
        .scalar = ScalarOp::minimum,
        .infer = reducing(Domain::any),
        .gradient = extremum_gradient},
       {.name = "mean",
+       .signature = signature,
        .infer = reducing(Domain::floating),
        .decompose =
            [](const Call& call) {
@@ -119,6 +127,7 @@ OpTable detail::reduction_ops() {
              return (reduce_like(call, "sum", widened(call[0])) / count).to(call[0]);
            }},
       {.name = "variance",
+       .signature = signature,
        .infer = reducing(Domain::floating),
        .decompose =
            [](const Call& call) {
@@ -126,6 +135,7 @@ OpTable detail::reduction_ops() {
              return reduce_like(call, "mean", square(x - x.mean(reduced_axes(call), true))).to(call[0]);
            }},
       {.name = "norm2",
+       .signature = signature,
        .infer = reducing(Domain::floating),
        .decompose =
            [](const Call& call) {
@@ -137,9 +147,11 @@ OpTable detail::reduction_ops() {
              return where(norm == 0, 0, node[0] / norm) * with_kept_axes(node, node.gradient());
            }},
       {.name = "any",
+       .signature = signature,
        .infer = reducing(Domain::any, boolean),
        .decompose = [](const Call& call) { return reduce_like(call, "max", call[0].to(boolean)); }},
       {.name = "all",
+       .signature = signature,
        .infer = reducing(Domain::any, boolean),
        .decompose = [](const Call& call) { return reduce_like(call, "min", call[0].to(boolean)); }},
       position_of("argmax", "max"),

@@ -94,7 +94,11 @@ ValuesAndIndices select_best(std::string_view op, const Tensor& x, const Operand
 
 OpTable detail::search_ops() {
   return {
-      {.name = "top_k", .infer = infer_top_k, .decompose = decompose_top_k},
+      {.name = "top_k",
+       .signature = "x; k*: integer, axis*: integer, largest: flag, index_dtype: dtype",
+       .kernels = {"top_k_rows"},
+       .infer = infer_top_k,
+       .decompose = decompose_top_k},
       {.name = "top_k_rows",
        .kind = OpKind::kernel,
        .infer =
@@ -104,7 +108,11 @@ OpTable detail::search_ops() {
              const Tensor gradient = widened(node.gradient());
              return scatter_add(full_like(widened(node[0]), 0), node.result(1), gradient, 1).to(node[0]);
            }},
-      {.name = "hamming_distance", .infer = infer_hamming_distance, .decompose = decompose_hamming_distance},
+      {.name = "hamming_distance",
+       .signature = "a, b; dtype: dtype",
+       .kernels = {"hamming_rows"},
+       .infer = infer_hamming_distance,
+       .decompose = decompose_hamming_distance},
       {.name = "hamming_rows",
        .infer = infer_hamming_distance,
        .decompose =

@@ -22,6 +22,12 @@ struct Slide {
   }
 };
 
+/// Parts of signatures: what `with_sliding` and `with_layout` add.
+inline constexpr const char* sliding_signature =
+    "strides: integers, dilations: integers, padding: integers, padding_end: integers, "
+    "padding_style: explicit_padding|valid|same_upper|same_lower";
+inline constexpr const char* layout_signature = "layout: nchw|nhwc|chwn, layout_tag?: nchw|nhwc|chwn";
+
 /// Adds the attributes that `slides_of` reads, from either kind of options.
 template <class Options>
 Attributes with_sliding(Attributes attributes, const Options& options, const Ints& strides) {

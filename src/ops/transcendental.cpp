@@ -55,8 +55,35 @@ Tensor area_cosine(const Tensor& x) {
 
 Tensor one_minus_square(const Tensor& x) { return (1 - x) * (1 + x); }
 
+/// The tangent is taken the way up that keeps it at most 1, so that no quotient overflows.
+Tensor decompose_atan2(const Call& call) {
+  const Tensor y = widened(call[0]);
+  const Tensor x = widened(call[1]);
+  const Tensor low = minimum(abs(x), abs(y));
+  const Tensor high = maximum(abs(x), abs(y));
+  const Tensor octant = atan(where(high == 0, 0, where(low == high, 1, low / high)));
+  const Tensor quadrant = where(abs(y) > abs(x), std::numbers::pi / 2 - octant, octant);
+  const auto is_negative = [](const Tensor& value) { return (value < 0) | (1 / value < 0); };
+  const Tensor angle = where(is_negative(x), std::numbers::pi - quadrant, quadrant);
+  return where(is_negative(y), -angle, angle).to(call[0]);
+}
+
+Tensors atan2_gradient(const Backward& node) {
+  const Tensor y = widened(node[0]);
+  const Tensor x = widened(node[1]);
+  const Tensor scaled = divide_no_nan(widened(node.gradient()), square(x) + square(y));
+  return {(scaled * x).to(node[0]), (-scaled * y).to(node[0])};
+}
+
+/// A scaled `log` alone can miss the whole number at an exact power of `base`.
+Tensor logarithm(const Tensor& x, double base) {
+  const Tensor estimate = log(x) * (1 / std::log(base));
+  return where(power(base, rint(estimate)) == x, rint(estimate), estimate);
+}
+
 OpDef function(std::string_view name, Formula value, Formula slope) {
   return {.name = name,
+          .signature = "x",
           .keeps_layout = true,
           .infer = same_as_floating_input,
           .decompose = [=](const Call& call) { return value(widened(call[0])).to(call[0]); },
@@ -71,6 +98,25 @@ OpDef function(std::string_view name, Formula value, Formula slope) {
 OpTable detail::transcendental_ops() {
   using Of = const Tensor&;
   return {
+      {.name = "atan2",
+       .signature = "y, x",
+       .keeps_layout = true,
+       .infer =
+           [](const Call& call) {
+             require_same_dtype(call.type(0), call.type(1));
+             return TensorType{same_as_floating_input(call)[0].dtype,
+                               broadcast(call.type(0).shape, call.type(1).shape)};
+           },
+       .decompose = decompose_atan2,
+       .gradient = atan2_gradient},
+      function(
+          "exp2", [](Of x) { return power(2, x); }, [](Of x) { return exp2(x) * std::numbers::ln2; }),
+      function(
+          "exp10", [](Of x) { return power(10, x); }, [](Of x) { return exp10(x) * std::numbers::ln10; }),
+      function(
+          "log2", [](Of x) { return logarithm(x, 2); }, [](Of x) { return std::numbers::log2e / x; }),
+      function(
+          "log10", [](Of x) { return logarithm(x, 10); }, [](Of x) { return std::numbers::log10e / x; }),
       function(
           "tan", [](Of x) { return sin(x) / cos(x); }, [](Of x) { return 1 / square(cos(x)); }),
       function(
@@ -94,6 +140,11 @@ OpTable detail::transcendental_ops() {
   };
 }
 
+Tensor exp2(const Tensor& x, Site site) { return apply("exp2", {x}, {}, site); }
+Tensor exp10(const Tensor& x, Site site) { return apply("exp10", {x}, {}, site); }
+Tensor log2(const Tensor& x, Site site) { return apply("log2", {x}, {}, site); }
+Tensor log10(const Tensor& x, Site site) { return apply("log10", {x}, {}, site); }
+Tensor atan2(const Operand& y, const Operand& x) { return apply_binary("atan2", y, x); }
 Tensor tan(const Tensor& x, Site site) { return apply("tan", {x}, {}, site); }
 Tensor asin(const Tensor& x, Site site) { return apply("asin", {x}, {}, site); }
 Tensor acos(const Tensor& x, Site site) { return apply("acos", {x}, {}, site); }

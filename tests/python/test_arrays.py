@@ -126,7 +126,8 @@ def test_types_by_any_name():
         plait.f16
     }
     assert all(
-        np.dtype(dtype).itemsize == plait.size_of(dtype) and str(dtype) in ALL_DTYPES for dtype in plait.DType
+        np.dtype(dtype).itemsize == plait.size_of(dtype) and str(dtype) in (*ALL_DTYPES, "complex64")
+        for dtype in plait.DType
     )
 
 

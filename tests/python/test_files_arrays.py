@@ -62,7 +62,7 @@ def test_views_on_any_device_are_saved(device, tmp_path):
 @pytest.mark.parametrize(
     ("array", "message"),
     [
-        (np.zeros(2, np.complex64), 'no element type for NumPy\'s "c8"'),
+        (np.zeros(2, np.complex128), 'no element type for NumPy\'s "c16"'),
         (np.array([{}]), "no element type"),
         (np.zeros(2, [("a", "f4")]), "structured"),
         (np.zeros((1,) * 17), "rank 17"),

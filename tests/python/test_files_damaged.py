@@ -3,6 +3,7 @@
 import copy
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
@@ -80,7 +81,7 @@ def test_an_altered_array_is_named(path):
 def test_a_newer_version_is_refused_before_its_arrays(path):
     editor = Editor(path)
     editor.metadata["version"] = "2"
-    editor.arrays["of a new type"] = np.zeros(2, np.complex64)
+    editor.arrays["of a new type"] = np.zeros(2, ml_dtypes.float8_e4m3fn)
     with pytest.raises(plait.Error, match=r"version 2 .* use a newer Plait"):
         editor.load()
 

@@ -215,12 +215,6 @@ def test_version_1_stays_readable(device):
     np.testing.assert_allclose(losses, [1.36458, 1.164061], rtol=1e-4)
 
 
-def test_the_manual_lists_every_stored_name():
-    names = set(re.findall(r'"(\w+)"', (ROOT / "src/formats/stored_operations.cpp").read_text()))
-    assert len(names) > 150
-    assert names - set(re.findall(r"`(\w+)`", (ROOT / "docs/files.md").read_text())) == set()
-
-
 def test_the_manuals_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/files.md").read_text(), re.DOTALL)

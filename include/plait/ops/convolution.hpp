@@ -92,7 +92,12 @@ Tensor max_pool_2d_gradient(const Tensor& gradient, const Tensor& indices, const
 Tensor max_pool_4d_gradient(const Tensor& gradient, const Tensor& indices, const ShapeOperand& input_shape,
                             const PoolOptions& options = {}, Site = {});
 
+/// The mean of each window.
 Tensor average_pool_2d(const Tensor& x, const PoolOptions& options = {}, Site = {});
 Tensor average_pool_4d(const Tensor& x, const PoolOptions& options = {}, Site = {});
+
+/// The square root of each window's sum of squares.
+Tensor l2_pool_2d(const Tensor& x, const PoolOptions& options = {}, Site = {});
+Tensor l2_pool_4d(const Tensor& x, const PoolOptions& options = {}, Site = {});
 
 }  // namespace plait

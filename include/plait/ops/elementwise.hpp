@@ -20,7 +20,11 @@ Tensor erf(const Tensor& x, Site = {});
 Tensor is_nan(const Tensor& x, Site = {});
 Tensor is_inf(const Tensor& x, Site = {});
 Tensor is_finite(const Tensor& x, Site = {});
+/// Whether the sign bit is set, as it is in -0.
+Tensor signbit(const Tensor& x, Site = {});
 Tensor divide(const Operand& a, const Operand& b);
+/// `a / b`, or 0 where `b` is 0.
+Tensor divide_no_nan(const Operand& a, const Operand& b);
 
 // Any number
 
@@ -33,6 +37,8 @@ Tensor floor(const Tensor& x, Site = {});
 Tensor ceil(const Tensor& x, Site = {});
 /// Rounds to the nearest whole number, halves to the even one.
 Tensor rint(const Tensor& x, Site = {});
+/// Rounds to the nearest whole number, halves away from zero.
+Tensor round(const Tensor& x, Site = {});
 /// Rounds toward zero, keeping the type, -0, infinities and NaN.
 Tensor truncate(const Tensor& x, Site = {});
 Tensor add(const Operand& a, const Operand& b);
@@ -50,6 +56,9 @@ Tensor power(const Operand& base, const Operand& exponent);
 /// NaN in either operand gives NaN.
 Tensor minimum(const Operand& a, const Operand& b);
 Tensor maximum(const Operand& a, const Operand& b);
+/// `minimum` and `maximum` that skip NaN: it comes out only where both operands are NaN.
+Tensor fmin(const Operand& a, const Operand& b);
+Tensor fmax(const Operand& a, const Operand& b);
 /// See `Tensor::clamp`.
 Tensor clamp(const Tensor& x, const Operand& low, const Operand& high, Site = {});
 
@@ -65,6 +74,10 @@ Tensor logical_not(const Tensor& x, Site = {});
 Tensor logical_and(const Operand& a, const Operand& b);
 Tensor logical_or(const Operand& a, const Operand& b);
 Tensor logical_xor(const Operand& a, const Operand& b);
+/// The negations of those three.
+Tensor logical_nand(const Operand& a, const Operand& b);
+Tensor logical_nor(const Operand& a, const Operand& b);
+Tensor logical_xnor(const Operand& a, const Operand& b);
 /// `a` where `condition` holds, else `b`. Two plain numbers give `f32`, or `i64` if both are integers.
 Tensor where(const Tensor& condition, const Operand& a, const Operand& b, Site = {});
 
@@ -79,6 +92,10 @@ Tensor left_shift(const Operand& x, const Operand& count);
 Tensor right_shift(const Operand& x, const Operand& count);
 /// The number of set bits.
 Tensor popcount(const Tensor& x, Site = {});
+
+/// The same bits as another type. A narrower type adds a last axis, and a wider one consumes it: `f32[n]` is
+/// `u8[n,4]`. Neither type may be `bool`.
+Tensor reinterpret(const Tensor& x, DType dtype, Site = {});
 
 Tensor operator-(const Operand& x);
 Tensor operator~(const Operand& x);

@@ -15,6 +15,21 @@ struct LayerNormOptions {
 /// `(x - mean) / sqrt(variance + epsilon) * scale + bias`, with the statistics taken over `axes`.
 Tensor layer_norm(const Tensor& x, const LayerNormOptions& options = {}, Site = {});
 
+/// `x / sqrt(mean(x * x) + epsilon) * scale + bias`, with the mean taken over `axes`.
+Tensor rms_norm(const Tensor& x, const LayerNormOptions& options = {}, Site = {});
+
+struct GroupNormOptions {
+  /// One number a channel.
+  Tensor scale = {};
+  Tensor bias = {};
+  double epsilon = 1e-5;
+  /// By default the input's tag, else NCHW: channels on axis 1.
+  std::optional<Layout> layout = {};
+};
+
+/// `layer_norm` of each example over each of `groups` equal runs of channels, with all their positions.
+Tensor group_norm(const Tensor& x, std::int64_t groups, const GroupNormOptions& options = {}, Site = {});
+
 struct BatchNormOptions {
   /// One number a channel.
   Tensor scale = {};

@@ -5,6 +5,14 @@
 // For floating point. An argument outside a function's domain gives NaN.
 namespace plait {
 
+/// 2, or 10, to the power of `x`.
+Tensor exp2(const Tensor& x, Site = {});
+Tensor exp10(const Tensor& x, Site = {});
+/// The logarithm to base 2, or 10.
+Tensor log2(const Tensor& x, Site = {});
+Tensor log10(const Tensor& x, Site = {});
+/// The angle of the point `(x, y)`, from -pi to pi.
+Tensor atan2(const Operand& y, const Operand& x);
 Tensor tan(const Tensor& x, Site = {});
 Tensor asin(const Tensor& x, Site = {});
 Tensor acos(const Tensor& x, Site = {});

@@ -2,6 +2,7 @@
 
 #include "backends/cpu/gemm.hpp"
 #include "backends/cpu/machine.hpp"
+#include "backends/cpu/reinterpret.hpp"
 #include "backends/cpu/task.hpp"
 #include "backends/cpu/tile.hpp"
 #include "ops/build.hpp"
@@ -18,6 +19,7 @@ std::unique_ptr<Task> make_task(const Step& step, int threads) {
   const std::string_view name = call.op->name;
   if (name == "attention") return make_attention_task(call, threads);
   if (name.starts_with("gru_loop")) return make_gru_task(call, threads);
+  if (name == "reinterpret") return make_reinterpret_task(call);
   if (name.starts_with("hamming")) return make_hamming_task(call, threads);
   if (name.starts_with("max_pool")) return make_max_pool_task(call, threads);
   return name == "top_k_rows" ? make_top_k_task(call, threads) : make_scatter_task(call, threads);

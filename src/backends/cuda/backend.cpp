@@ -11,8 +11,16 @@ namespace {
 
 using HandKernel = Launches (*)(const CallStep&, const StepContext&);
 
+Launches reinterpret_launches(const CallStep& step, const StepContext& context) {
+  const BufferView& result = step.outputs[0];
+  const DType bits = unsigned_type(result.dtype);
+  return {{copy_launch({step.inputs[0].buffer, bits, result.window}, {result.buffer, bits, result.window},
+                       context.hardware)}};
+}
+
 HandKernel find_hand_kernel(std::string_view operation) {
-  static constexpr std::array<std::pair<std::string_view, HandKernel>, 8> kernels = {{
+  static constexpr std::array<std::pair<std::string_view, HandKernel>, 9> kernels = {{
+      {"reinterpret", reinterpret_launches},
       {"scatter_add", scatter_add_launches},
       {"top_k_rows", top_k_rows_launches},
       {"hamming_rows", hamming_launches},

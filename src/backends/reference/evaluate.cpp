@@ -183,6 +183,7 @@ std::vector<Array> evaluate(const Node& node, const std::vector<Array>& operands
   }
   if (node.is("constant")) return {node.attributes.array()};
   if (node.is("empty") || node.is("none")) return {Array::zeros(node.results[0].descriptor())};
+  if (node.is("reinterpret")) return {Array::wrap(operands[0].data(), node.results[0].descriptor()).copy()};
   if (node.is("scatter_add")) return {scatter_add(node, operands)};
   if (node.is("top_k_rows")) return top_k_rows(node, operands[0]);
   fail("the value of {} is not known before the run", quote(node.origin->name));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/build.hpp"
+#include "plait/ops.hpp"
 
 namespace plait::detail::onnx {
 
