@@ -60,10 +60,13 @@ class ContractionTask final : public Task {
 
   void run(const Frame& frame) const override {
     const int64_t row_blocks = ceil_div(step_.rows(), row_block_);
-    const int64_t blocks = row_blocks * ceil_div(step_.columns(), column_block_);
+    const int64_t column_blocks = ceil_div(step_.columns(), column_block_);
+    const int64_t blocks = row_blocks * column_blocks;
     parallel_for(threads(), step_.batches() * blocks, [&](int64_t task, int thread) {
-      run_block(frame, thread, task / blocks, task % row_blocks * row_block_,
-                task % blocks / row_blocks * column_block_);
+      const int64_t block = task % blocks;
+      const int64_t row = shares_rows_ ? block / column_blocks : block % row_blocks;
+      const int64_t column = shares_rows_ ? block % column_blocks : block / row_blocks;
+      run_block(frame, thread, task / blocks, row * row_block_, column * column_block_);
     });
   }
 
@@ -91,10 +94,16 @@ class ContractionTask final : public Task {
     const int64_t widest = std::clamp(room / depth_block_ / width * width, width, int64_t{256});
     int64_t column_blocks = ceil_div(columns, widest);
     int64_t row_blocks = is_one_pass() ? 1 : ceil_div(rows, most_waiting_rows);
+    // A thread that keeps its rows from step to step finds them in its own cache. It must then read all of
+    // `b`, which is hidden behind the arithmetic of a few strips.
+    shares_rows_ =
+        !packs_b_ && step_.batches() == 1 && rows >= 5 * int64_t{strip_rows} * threads();
+    if (shares_rows_) row_blocks = round_up(row_blocks, threads());
     // Cut further until the threads share evenly. Each cut of the rows reads `b` again, and each of the
     // columns `a`.
     while (true) {
-      row_block_ = block_size(rows, row_blocks, strip_rows);
+      row_block_ =
+          block_size(rows, row_blocks, shares_rows_ && rows < row_blocks * 4 * band_rows ? 1 : strip_rows);
       column_block_ = block_size(columns, column_blocks, width);
       const int64_t tasks = step_.batches() * ceil_div(rows, row_block_) * ceil_div(columns, column_block_);
       const bool can_cut_columns = column_block_ > width;
@@ -106,6 +115,10 @@ class ContractionTask final : public Task {
       if (is_even || (row_block_ <= strip_rows && !can_cut_columns)) return;
       const bool prefers_columns =
           row_block_ <= strip_rows || (packs_b_ ? 4 : 1) * column_block_ >= row_block_;
+      if (shares_rows_ && is_coarse) {
+        row_blocks += threads();
+        continue;
+      }
       ++(can_cut_columns && prefers_columns ? column_blocks : row_blocks);
     }
   }
@@ -140,8 +153,17 @@ class ContractionTask final : public Task {
         product.b = b + first_column / width * product.b_panel_stride + k * product.b_depth_stride;
       }
 
-      for (int64_t row = first_row; row < end_row; row += band_rows) {
-        product.rows = std::min(band_rows, end_row - row);
+      if (step_.packed_width != 0) {
+        const int64_t next_column =
+            first_column + column_block_ < step_.columns() ? first_column + column_block_ : 0;
+        product.next_panel =
+            k + product.depth < depth ? product.b + product.depth * width : b + next_column * depth;
+      }
+
+      const int64_t band =
+          block_size(end_row - first_row, ceil_div(end_row - first_row, band_rows), strip_rows);
+      for (int64_t row = first_row; row < end_row; row += band) {
+        product.rows = std::min(band, end_row - row);
         product.a = {a, &a_rows_[row], &a_depth_[k]};
         if (packs_a_) {
           auto* band = thread_scratch<float>(frame, thread, a_scratch_);
@@ -182,6 +204,8 @@ class ContractionTask final : public Task {
   Ints a_rows_, a_depth_, b_depth_, b_columns_;
   Ints band_rows_, band_depth_;  ///< The offsets of a packed band of `a`.
   bool packs_a_ = false, packs_b_ = false;
+  /// Whether threads take stretches of the rows rather than of the columns.
+  bool shares_rows_ = false;
   int64_t row_block_ = 0, column_block_ = 0, depth_block_ = 0;
   /// Without one, the sums are made in the result itself.
   std::optional<TileProgram> epilogue_;

@@ -53,7 +53,7 @@ Tiling choose_tile(const Kernel& kernel, int64_t longest) {
   }
 
   const auto element_bytes =
-      static_cast<int64_t>(TileProgram(kernel, tiling).bytes_per_element() + sizeof(float));
+      static_cast<int64_t>(TileProgram(kernel, tiling).bytes_per_element() + 2 * sizeof(float));
   const int64_t capacity = std::max(tile_bytes() / element_bytes, column_multiple);
   const int64_t columns = kernel.shape.size() == 1 ? longest : kernel.shape[tiling.column_axis];
   const int64_t rows = tiling.row_axis < 0 ? 1 : kernel.shape[tiling.row_axis];

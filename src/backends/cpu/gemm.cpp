@@ -4,6 +4,7 @@
 #include <array>
 
 #include "backends/cpu/machine.hpp"
+#include "core/numbers.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/gemm.cpp"
@@ -18,9 +19,15 @@ namespace plait::detail::cpu::HWY_NAMESPACE {
 constexpr int panel_vectors = vector_registers / 8;
 constexpr int64_t panel_width = int64_t{panel_vectors} * lanes;
 
+/// Memory to fetch, a little at each step of the depth.
+struct Stream {
+  const float* next;
+  int64_t step;
+};
+
 template <int rows, int vectors>
 HWY_FLATTEN void multiply_tile(const BlockProduct& product, const int64_t* row_offsets, const float* b,
-                               float* c) {
+                               float* c, Stream ahead) {
   Vector sums[rows][vectors];
   const float* a[rows];
   const int64_t c_stride = product.c_stride;
@@ -32,6 +39,8 @@ HWY_FLATTEN void multiply_tile(const BlockProduct& product, const int64_t* row_o
   const int64_t b_stride = product.b_depth_stride;
   for (const int64_t *offset = product.a.second, *end = offset + product.depth; offset != end;
        ++offset, b += b_stride) {
+    __builtin_prefetch(ahead.next, 0, 2);
+    ahead.next += ahead.step;
     Vector row[vectors];
     unrolled<vectors>([&](int64_t j) { row[j] = load(b + j * lanes); });
     unrolled<rows>([&](int i) {
@@ -48,18 +57,23 @@ constexpr auto tile_table(std::index_sequence<index...>) {
   return std::array{multiply_tile<index / panel_vectors + 1, index % panel_vectors + 1>...};
 }
 
-/// A strip of `a` stays in the first-level cache while the panels of `b` stream past it from the second.
+/// Takes every strip of `a` past one panel of `b` before the next, which leaves time to fetch that one.
 void multiply(const BlockProduct& product) {
   static constexpr auto tiles =
       tile_table(std::make_index_sequence<std::size_t{strip_rows} * panel_vectors>());
-  for (int64_t row = 0, rows = 0; row < product.rows; row += rows) {
-    // The last two strips share their rows, since a very short one cannot keep the multipliers busy.
-    const int64_t left = product.rows - row;
-    rows = left <= strip_rows ? left : std::min<int64_t>(strip_rows, (left + 1) / 2);
-    const float* panel = product.b;
-    for (int64_t column = 0; column < product.columns;
-         column += panel_width, panel += product.b_panel_stride) {
-      const int64_t vectors = (std::min(product.columns - column, panel_width) + lanes - 1) / lanes;
+  // Strips are of one height, give or take a row, since a very short one cannot keep the multipliers busy.
+  const int64_t strips = ceil_div(product.rows, strip_rows);
+  const int64_t height = product.rows / strips, taller = product.rows % strips;
+  const int64_t share =
+      product.next_panel != nullptr ? std::min<int64_t>(ceil_div(panel_width, strips), 16) : 0;
+  const float* panel = product.b;
+  for (int64_t column = 0; column < product.columns; column += panel_width, panel += product.b_panel_stride) {
+    const int64_t vectors = ceil_div(std::min(product.columns - column, panel_width), lanes);
+    const float* next = share == 0                               ? panel
+                        : column + panel_width < product.columns ? panel + product.b_panel_stride
+                                                                 : product.next_panel;
+    for (int64_t strip = 0, row = 0; strip < strips; ++strip) {
+      const int64_t rows = height + (strip < taller ? 1 : 0);
       for (const BlockProduct::Upcoming& matrix : product.upcoming) {
         for (int64_t i = row; i < row + rows; ++i) {
           for (int64_t j = 0; j < vectors * lanes; j += 16)
@@ -67,7 +81,9 @@ void multiply(const BlockProduct& product) {
         }
       }
       tiles[(rows - 1) * panel_vectors + vectors - 1](product, product.a.first + row, panel,
-                                                      product.c + row * product.c_stride + column);
+                                                      product.c + row * product.c_stride + column,
+                                                      {next + strip * share * product.depth, share});
+      row += rows;
     }
   }
 }

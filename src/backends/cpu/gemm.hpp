@@ -40,6 +40,9 @@ struct BlockProduct {
     int64_t row_stride;
   };
   std::span<const Upcoming> upcoming = {};
+  /// For dense panels that may not be in the cache: the one that is needed after the last of these. Each is
+  /// then fetched while the one before it is multiplied.
+  const float* next_panel = nullptr;
 };
 
 struct Gemm {

@@ -57,6 +57,9 @@ TileLoop gather_loop(DType dtype);
 /// rows of neighbouring elements.
 TileLoop vector_reduction(ScalarOp op, bool down);
 
+/// Adds the partial sums that a chain left in each row of `views[1]` to one element of `views[0]`.
+TileLoop partial_sums_reduction();
+
 /// One instruction of the vector machine, which runs a chain of `f32` operations on an accumulator of several
 /// registers. A value goes through memory only if it is read again later, and dispatch is paid once for all
 /// those registers. Operands have a column stride of 0 or 1.
@@ -66,7 +69,8 @@ struct ChainOp {
     load, store,
     stream,    ///< A store that bypasses the caches where it can. `finish_streams` must follow.
     prefetch,  ///< Asks for the elements `b.row_stride` past `a`.
-    negate, abs, exp, log, sqrt, tanh, erf, floor, ceil, rint, truncate, sigmoid, gelu, gelu_tanh,
+    sum,       ///< Adds to the row's vector of partial sums in `a`, or at the tile's first column sets it.
+    negate, square, abs, exp, log, sqrt, tanh, erf, floor, ceil, rint, truncate, sigmoid, gelu, gelu_tanh,
     // accumulator `op` a; with "swapped", a `op` accumulator
     add, multiply, subtract, subtract_swapped, divide, divide_swapped, minimum, maximum, equal, not_equal,
     less, less_swapped, less_equal, less_equal_swapped, keep_if_positive, keep_if_positive_swapped,
@@ -89,8 +93,13 @@ struct ChainOp {
 /// Bytes that a local operand needs, on any instruction set.
 inline constexpr std::size_t chain_local_bytes = 512;
 
+/// The same for one row's partial sums.
+inline constexpr int64_t most_partial_sums = 16;
+
 using ChainRunner = void (*)(std::span<const ChainOp> chain, std::byte* const* slots, TileShape shape);
-ChainRunner chain_runner();
+ChainRunner chain_runner(std::span<const ChainOp> chain);
+/// A loop written for just this chain, or null.
+ChainRunner compiled_chain(std::span<const ChainOp> chain);
 /// Makes what this thread streamed visible to the others.
 void finish_streams();
 

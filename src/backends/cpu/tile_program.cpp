@@ -53,6 +53,25 @@ std::optional<ChainCodes> chain_codes(ScalarOp op) {
   }
 }
 
+/// Whether later passes would repeat just one subtraction, such as `x - mean`, which beats keeping its
+/// result.
+bool is_cheap_to_recompute(const Kernel& kernel) {
+  if (kernel.reduced_rank == 0 || kernel.columns_are_contiguous) return false;
+  std::vector<bool> is_seen(kernel.instructions.size());
+  int subtractions = 0;
+  for (const Phase& phase : split_into_phases(kernel, true)) {
+    for (const int index : phase.element_instructions) {
+      const Instruction& again = kernel.instructions[index];
+      const bool is_plain_load =
+          again.kind == Kind::load && kernel.accesses[again.access].strides.back() == 1;
+      const bool is_cheap = again.dtype == f32 && (is_plain_load || again.op == ScalarOp::subtract);
+      if (is_seen[index] && (!is_cheap || (!is_plain_load && ++subtractions > 1))) return false;
+      is_seen[index] = true;
+    }
+  }
+  return subtractions == 1;
+}
+
 void fill_positions(TileShape shape, TileView result, TileView walk) {
   for (int64_t row = 0; row < shape.rows; ++row) {
     const int64_t first = std::bit_cast<int64_t>(walk.data) + row * walk.row_stride;
@@ -82,6 +101,7 @@ class TileCompiler {
       : kernel_(kernel),
         code_(kernel.instructions),
         tiling_(tiling),
+        recomputes_(tiling.recomputes || is_cheap_to_recompute(kernel)),
         program_(program),
         held_(code_.size()),
         stored_(code_.size()),
@@ -98,7 +118,7 @@ class TileCompiler {
       ++index;
     }
     std::vector<int> accumulating;
-    for (const Phase& phase : split_into_phases(kernel_, tiling_.recomputes)) {
+    for (const Phase& phase : split_into_phases(kernel_, recomputes_)) {
       TileProgram::PhaseOps& ops = program_.phases_.emplace_back();
       begin_list(ops.rows, true);
       for (const int index : std::exchange(accumulating, {})) round_to_dtype(index);
@@ -283,6 +303,8 @@ class TileCompiler {
     const Instruction& instruction = code_[index];
     const DType type = held_type(instruction.dtype);
     const TileOperand total = operand(held_[index]);
+    if (const std::optional<Place> sums = std::exchange(stored_[index], {}))
+      return ops_->push_back({.loop = partial_sums_reduction(), .operands = {total, *sums}});
     const Place& source = held_[instruction.operands[0]];
     if (type != f32)
       return add({.loop = scalar_loop(instruction.op, type), .operands = {total, total, operand(source)}});
@@ -354,8 +376,27 @@ class TileCompiler {
     return ops;
   }
 
+  static bool is_square(const Instruction& instruction) {
+    return instruction.op == ScalarOp::multiply && instruction.operands[0] == instruction.operands[1];
+  }
+
+  /// Sums the accumulator for each of `readers` that is a sum along the rows, and gives the others.
+  std::vector<int> sum_in_chain(std::vector<int> readers, const std::vector<int>& list, Op& op) {
+    if (per_row_ || kernel_.columns_are_contiguous || kernel_.shape[tiling_.column_axis] < 64) return readers;
+    std::erase_if(readers, [&](int reader) {
+      const Instruction& sum = code_[reader];
+      if (sum.kind != Kind::reduce || sum.op != ScalarOp::add || sum.dtype != f32 || !contains(list, reader))
+        return false;
+      stored_[reader] = scratch(tiling_.shape.rows * most_partial_sums * sizeof(float), most_partial_sums, 0);
+      op.chain.push_back({Code::sum, *stored_[reader]});
+      return true;
+    });
+    return readers;
+  }
+
   /// The operand of `instruction` that can come from the accumulator, which holds `value`; or -1.
   static int accumulator_position(const Instruction& instruction, int value) {
+    if (is_square(instruction)) return instruction.operands[0] == value ? 0 : -1;
     if (value < 0 || std::ranges::count(instruction.operands, value) != 1) return -1;
     const auto position =
         static_cast<int>(std::ranges::find(instruction.operands, value) - instruction.operands.begin());
@@ -378,21 +419,25 @@ class TileCompiler {
       for (int other = 0, taken = 0; other < arity(instruction.op); ++other) {
         if (other != position) (taken++ == 0 ? step.a : step.b) = operand(held_[instruction.operands[other]]);
       }
-      op.chain.push_back(step);
+      op.chain.push_back(is_square(instruction) ? ChainOp{Code::square} : step);
       if (!per_row_) program_.cost_ += codes.cycles;
       accumulated = index;
       stored_[index].reset();
 
       const int next = i + 1 < members.size() ? members[i + 1] : -1;
-      if (next >= 0 && readers_[index] == std::vector{next} && accumulator_position(code_[next], index) >= 0)
-        continue;
+      std::vector<int> readers = sum_in_chain(readers_[index], list, op);
+      if (recomputes_ && !per_row_)
+        std::erase_if(readers, [&](int reader) { return !contains(list, reader); });
+      const auto takes_accumulator = [&](int reader) {
+        return reader == next && accumulator_position(code_[next], index) >= 0;
+      };
+      if (std::ranges::all_of(readers, takes_accumulator)) continue;
       Code store_code = Code::store;
       if (const std::optional<int> store = direct_store(index, list)) {
         if (!per_row_ && is_streamed(*store)) store_code = Code::stream;
         held_[index] = memory(code_[*store].access);
         is_written_[*store] = true;
-      } else if (std::ranges::all_of(readers_[index],
-                                     [&](int reader) { return contains(members, reader); })) {
+      } else if (std::ranges::all_of(readers, [&](int reader) { return contains(members, reader); })) {
         held_[index] = scratch(chain_local_bytes, 0, 0);
         held_[index].is_local = true;
       } else {
@@ -406,6 +451,7 @@ class TileCompiler {
   const Kernel& kernel_;
   const std::vector<Instruction>& code_;
   const Tiling& tiling_;
+  bool recomputes_;
   TileProgram& program_;
   /// By instruction: its value in the held type, and in its own type where that is at hand.
   std::vector<Place> held_;
@@ -422,6 +468,11 @@ class TileCompiler {
 
 TileProgram::TileProgram(const Kernel& kernel, const Tiling& tiling) {
   TileCompiler(kernel, tiling, *this).compile();
+  for (PhaseOps& phase : phases_) {
+    for (std::vector<Op>* ops : {&phase.rows, &phase.elements}) {
+      for (Op& op : *ops) op.run_chain = chain_runner(op.chain);
+    }
+  }
 }
 
 void TileProgram::prepare(Slots& slots, std::byte* scratch) const {
@@ -435,7 +486,7 @@ void TileProgram::run(const std::vector<Op>& ops, const Slots& slots, TileShape 
                       const Frame& frame) const {
   for (const Op& op : ops) {
     if (op.kind == Op::Kind::chain) {
-      run_chain_(op.chain, slots.data(), shape);
+      op.run_chain(op.chain, slots.data(), shape);
       continue;
     }
     std::array<TileView, 4> views;

@@ -79,6 +79,7 @@ class TileProgram {
     int64_t element_size = 0;
     int check = -1;
     std::vector<ChainOp> chain = {};
+    ChainRunner run_chain = nullptr;
   };
   struct PhaseOps {
     std::vector<Op> rows;
@@ -99,7 +100,6 @@ class TileProgram {
   std::size_t scratch_bytes_ = 0;
   std::size_t bytes_per_element_ = 0;
   double cost_ = 0;
-  ChainRunner run_chain_ = chain_runner();
 };
 
 }  // namespace plait::detail::cpu

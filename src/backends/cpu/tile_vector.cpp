@@ -1,4 +1,4 @@
-// Tile loops for f32, on vectors.
+// Reductions, conversions and transposition of tiles, on vectors.
 #include <algorithm>
 
 #include "backends/cpu/machine.hpp"
@@ -6,173 +6,12 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/tile_vector.cpp"
-#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 
 #include "backends/cpu/simd-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace plait::detail::cpu::HWY_NAMESPACE {
-
-/// Enough registers to hide both dispatch and latency, with room left for a polynomial's constants.
-constexpr int accumulator_width = 8;
-static_assert(sizeof(float) * accumulator_width * lanes <= chain_local_bytes);
-
-/// How the accumulator lies on a tile: across a row, down one partial vector of several rows, or on just one.
-enum class Sweep : std::uint8_t { across, down, single };
-
-template <Sweep sweep>
-class Block {
- public:
-  static constexpr int width = sweep == Sweep::single ? 1 : accumulator_width;
-
-  HWY_INLINE Block(std::byte* const* slots, int64_t row, int64_t column, const Partial& partial)
-      : partial_(partial), slots_(slots), row_(row), column_(column) {}
-
-  /// Calls `use` with a function from a register's number to the operand's vector for it.
-  template <class Use>
-  HWY_INLINE void read(const ChainOp::Operand& operand, const Use& use) const {
-    const float* first = address(operand);
-    const int64_t step = step_of(operand);
-    if (operand.column_stride != 0 || operand.is_local) {
-      use([&](int i) {
-        return sweep == Sweep::across ? load(first + i * step) : partial_.load(first + i * step);
-      });
-    } else if constexpr (sweep == Sweep::down) {
-      use([&](int i) { return splat(first[i * step]); });
-    } else {
-      use([value = splat(*first)](int) { return value; });
-    }
-  }
-
-  HWY_INLINE void write(const ChainOp::Operand& operand, const Vector* values) const {
-    float* first = address(operand);
-    const int64_t step = step_of(operand);
-    unrolled<width>([&](int i) {
-      sweep == Sweep::across ? store(values[i], first + i * step)
-                             : partial_.store(values[i], first + i * step);
-    });
-  }
-
-  HWY_INLINE void stream(const ChainOp::Operand& operand, const Vector* values) const {
-    float* first = address(operand);
-    if (sweep != Sweep::across || reinterpret_cast<std::uintptr_t>(first) % 64 != 0)
-      return write(operand, values);
-    unrolled<width>([&](int64_t i) { hn::Stream(values[i], Floats(), first + i * lanes); });
-  }
-
-  HWY_INLINE void fetch_ahead(const ChainOp::Operand& operand, int64_t distance) const {
-    constexpr int64_t line = 64 / sizeof(float);
-    if (sweep == Sweep::across)
-      unrolled<(width * lanes + line - 1) / line>(
-          [&](int i) { prefetch(address(operand) + distance + i * line); });
-  }
-
- private:
-  HWY_INLINE float* address(const ChainOp::Operand& operand) const {
-    return reinterpret_cast<float*>(slots_[operand.slot]) + row_ * operand.row_stride +
-           column_ * operand.column_stride;
-  }
-  HWY_INLINE static int64_t step_of(const ChainOp::Operand& operand) {
-    return sweep == Sweep::down && !operand.is_local ? operand.row_stride : lanes;
-  }
-
-  Partial partial_;
-  std::byte* const* slots_;
-  int64_t row_;
-  int64_t column_;
-};
-
-HWY_INLINE Vector zero_or_one(Mask mask) { return hn::IfThenElseZero(mask, splat(1)); }
-
-template <Sweep sweep>
-HWY_INLINE void run_block(std::span<const ChainOp> chain, const Block<sweep>& block) {
-  constexpr int width = Block<sweep>::width;
-  Vector acc[width];
-  unrolled<width>([&](int i) { acc[i] = splat(0); });
-  for (const ChainOp& op : chain) {
-    const auto unary = [&](const auto& function) {
-      unrolled<width>([&](int i) { acc[i] = function(acc[i]); });
-    };
-    const auto binary = [&](const auto& function) {
-      block.read(op.a,
-                 [&](const auto& a) { unrolled<width>([&](int i) { acc[i] = function(acc[i], a(i)); }); });
-    };
-    const auto ternary = [&](const auto& function) {
-      block.read(op.a, [&](const auto& a) {
-        block.read(op.b, [&](const auto& b) {
-          unrolled<width>([&](int i) { acc[i] = function(acc[i], a(i), b(i)); });
-        });
-      });
-    };
-    using V = Vector;
-    using Code = ChainOp::Code;
-    // clang-format off
-    switch (op.code) {
-      case Code::load: binary([](V, V a) { return a; }); break;
-      case Code::store: block.write(op.a, acc); break;
-      case Code::stream: block.stream(op.a, acc); break;
-      case Code::prefetch: block.fetch_ahead(op.a, op.b.row_stride); break;
-      case Code::negate: unary([](V x) { return hn::Neg(x); }); break;
-      case Code::abs: unary([](V x) { return hn::Abs(x); }); break;
-      case Code::exp: unary([](V x) { return exp(x); }); break;
-      case Code::log: unary([](V x) { return log(x); }); break;
-      case Code::sqrt: unary([](V x) { return hn::Sqrt(x); }); break;
-      case Code::tanh: unary([](V x) { return tanh(x); }); break;
-      case Code::erf: unary([](V x) { return erf(x); }); break;
-      case Code::floor: unary([](V x) { return hn::CopySign(hn::Floor(x), x); }); break;
-      case Code::ceil: unary([](V x) { return hn::CopySign(hn::Ceil(x), x); }); break;
-      case Code::rint: unary([](V x) { return rint(x); }); break;
-      case Code::truncate: unary([](V x) { return hn::CopySign(hn::Trunc(x), x); }); break;
-      case Code::sigmoid: unary([](V x) { return sigmoid(x); }); break;
-      case Code::gelu: unary([](V x) { return gelu(x); }); break;
-      case Code::gelu_tanh: unary([](V x) { return gelu_tanh(x); }); break;
-      case Code::add: binary([](V x, V a) { return x + a; }); break;
-      case Code::multiply: binary([](V x, V a) { return x * a; }); break;
-      case Code::subtract: binary([](V x, V a) { return x - a; }); break;
-      case Code::subtract_swapped: binary([](V x, V a) { return a - x; }); break;
-      case Code::divide: binary([](V x, V a) { return x / a; }); break;
-      case Code::divide_swapped: binary([](V x, V a) { return a / x; }); break;
-      case Code::minimum: binary([](V x, V a) { return minimum(x, a); }); break;
-      case Code::maximum: binary([](V x, V a) { return maximum(x, a); }); break;
-      case Code::equal: binary([](V x, V a) { return zero_or_one(hn::Eq(x, a)); }); break;
-      case Code::not_equal: binary([](V x, V a) { return hn::IfThenZeroElse(hn::Eq(x, a), splat(1)); }); break;
-      case Code::less: binary([](V x, V a) { return zero_or_one(hn::Lt(x, a)); }); break;
-      case Code::less_swapped: binary([](V x, V a) { return zero_or_one(hn::Lt(a, x)); }); break;
-      case Code::less_equal: binary([](V x, V a) { return zero_or_one(hn::Le(x, a)); }); break;
-      case Code::less_equal_swapped: binary([](V x, V a) { return zero_or_one(hn::Le(a, x)); }); break;
-      case Code::keep_if_positive: binary([](V x, V a) { return hn::IfThenElseZero(hn::Gt(x, splat(0)), a); }); break;
-      case Code::keep_if_positive_swapped: binary([](V x, V a) { return hn::IfThenElseZero(hn::Gt(a, splat(0)), x); }); break;
-      case Code::scale_and_add: ternary([](V x, V a, V b) { return hn::MulAdd(x, a, b); }); break;
-      case Code::add_product: ternary([](V x, V a, V b) { return hn::MulAdd(a, b, x); }); break;
-      case Code::select: ternary([](V x, V a, V b) { return hn::IfThenElse(hn::Eq(x, splat(0)), b, a); }); break;
-      default: __builtin_unreachable();
-    }
-    // clang-format on
-  }
-}
-
-/// Runs the chain on the blocks that start in the given rows and columns.
-template <Sweep sweep>
-HWY_NOINLINE HWY_FLATTEN void sweep_tile(std::span<const ChainOp> chain, std::byte* const* slots,
-                                         int64_t first_row, int64_t end_row, int64_t first_column,
-                                         int64_t end_column) {
-  for (int64_t row = first_row; row < end_row; row += sweep == Sweep::down ? accumulator_width : 1) {
-    for (int64_t column = first_column; column < end_column;
-         column += sweep == Sweep::across ? accumulator_width * lanes : lanes) {
-      run_block(chain, Block<sweep>(slots, row, column, Partial(end_column - column)));
-    }
-  }
-}
-
-void run_chain(std::span<const ChainOp> chain, std::byte* const* slots, TileShape shape) {
-  const int64_t wide = shape.columns - shape.columns % (int64_t{accumulator_width} * lanes);
-  const int64_t tall = shape.rows - shape.rows % accumulator_width;
-  if (wide > 0) sweep_tile<Sweep::across>(chain, slots, 0, shape.rows, 0, wide);
-  if (wide == shape.columns) return;
-  if (tall > 0) sweep_tile<Sweep::down>(chain, slots, 0, tall, wide, shape.columns);
-  sweep_tile<Sweep::single>(chain, slots, tall, shape.rows, wide, shape.columns);
-}
 
 template <ScalarOp op>
 HWY_INLINE Vector combine(Vector a, Vector b) {
@@ -246,6 +85,11 @@ HWY_FLATTEN void reduce_across(TileShape shape, const TileView* views) {
     auto& result = views[0].at<float>(row, 0);
     result = hn::GetLane(combine<op>(splat(result), splat(combine_lanes<op>(total))));
   }
+}
+
+void reduce_partial_sums(TileShape shape, const TileView* views) {
+  for (int64_t row = 0; row < shape.rows; ++row)
+    views[0].at<float>(row, 0) += combine_lanes<ScalarOp::add>(load(&views[1].at<float>(row, 0)));
 }
 
 template <ScalarOp op>
@@ -359,8 +203,7 @@ namespace plait::detail::cpu {
 
 TileLoop vector_conversion(DType from, DType to) { return PLAIT_SIMD_CHOICE(conversion_for)(from, to); }
 TileLoop transposing_copy() { return PLAIT_SIMD_CHOICE(copy_transposed); }
-void finish_streams() { hwy::FlushStream(); }
-ChainRunner chain_runner() { return PLAIT_SIMD_CHOICE(run_chain); }
+TileLoop partial_sums_reduction() { return PLAIT_SIMD_CHOICE(reduce_partial_sums); }
 TileLoop vector_reduction(ScalarOp op, bool down) { return PLAIT_SIMD_CHOICE(reduction_for)(op, down); }
 
 }  // namespace plait::detail::cpu
