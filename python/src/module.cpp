@@ -16,6 +16,9 @@ NB_MODULE(_core, scope) {
   bind_arrays(scope);
   bind_graphs(scope);
   bind_operations(scope);
+  bind_control_flow(scope);
+  bind_selection(scope);
+  bind_lstm(scope);
   bind_executables(scope);
   nb::module_ nn = scope.def_submodule("nn", "Layers and models.");
   bind_layers(nn);

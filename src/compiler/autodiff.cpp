@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "compiler/passes.hpp"
+#include "compiler/control_flow.hpp"
 #include "ops/build.hpp"
 
 namespace plait::detail {
@@ -30,6 +30,22 @@ std::vector<Tensor> through_decomposition(const GraphRef& graph, const Node& nod
   Node copy = with_operands(node, operands);
   copy.results = node.results;
   return backpropagate(node.op->decompose(Call(graph, copy)), gradients, operands);
+}
+
+/// The gradients of a node's operands.
+std::vector<Tensor> through(const Backward& backward, const std::vector<Tensor>& gradients,
+                            const ValueSet& varies) {
+  const Node& node = backward.node();
+  if (is_control_flow(node)) {
+    std::vector<bool> wanted;
+    for (const Value& input : node.inputs) wanted.push_back(varies.contains(input));
+    return control_flow_gradient(backward, wanted);
+  }
+  const bool has_rule =
+      node.op->gradient &&
+      std::ranges::none_of(part(gradients, node.op->results_with_gradient_rule), &Tensor::is_defined);
+  if (has_rule) return node.op->gradient(backward);
+  return through_decomposition(Access::graph(backward.graph()), node, gradients);
 }
 
 }  // namespace
@@ -77,12 +93,8 @@ std::vector<Tensor> backpropagate(const std::vector<Tensor>& outputs, const std:
     }
     if (std::ranges::none_of(gradients, &Tensor::is_defined)) continue;
     graph->origin = node.origin;
-    const bool has_rule =
-        node.op->gradient &&
-        std::ranges::none_of(part(gradients, node.op->results_with_gradient_rule), &Tensor::is_defined);
-    const std::vector<Tensor> parts = has_rule
-                                          ? node.op->gradient(Backward(Call(graph, node), results, gradients))
-                                          : Tensors(through_decomposition(graph, node, gradients));
+    const std::vector<Tensor> parts =
+        through(Backward(Call(graph, node), results, gradients), gradients, varies);
     for (std::size_t i = 0; i < std::min(parts.size(), node.inputs.size()); ++i)
       accumulate(node.inputs[i], parts[i]);
   }

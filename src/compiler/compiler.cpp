@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "compiler/passes.hpp"
+#include "compiler/control_flow.hpp"
+#include "compiler/specializer.hpp"
 
 namespace plait::detail {
 namespace {
@@ -23,22 +24,71 @@ void check_tensors(const std::vector<Tensor>& outputs, const std::vector<Tensor>
   }
 }
 
-/// Marks the inputs whose contents reach a deferred attribute.
-void find_shape_inputs(Source& source) {
-  for (const Node& node : source.graph->nodes) {
-    for (const auto& [name, attribute] : node.attributes) {
-      const auto* deferred = std::get_if<Deferred>(&attribute);
-      if (deferred == nullptr) continue;
-      const auto reads_contents = [](const Node& reader) { return !reader.is("shape_of"); };
-      for (const Node* leaf : ancestors({node.inputs[deferred->input]}, reads_contents)) {
-        if (leaf->is("variable")) {
-          throw node.origin->error(format("{} must be known before the run, but depends on variable {}", name,
-                                          quote(leaf->origin->name)));
-        }
-        if (leaf->is("input")) source.inputs[leaf->attributes.integer("position")].decides_shape = true;
-      }
+/// When a value can be had: for the plan, for a plan that is keyed by a few fed integers, or only from a run.
+enum class Known : std::uint8_t { always, when_fed, when_run };
+
+using ByNode = std::unordered_map<const Node*, Known>;
+
+Known when_known(const Node& node, const ByNode& earlier) {
+  if (node.is("shape_of")) return Known::always;
+  if (node.variable || is_control_flow(node)) return Known::when_run;
+  if (node.is("input")) {
+    const TensorType& type = node.results[0];
+    const bool is_setting = is_integer(type.dtype) && type.is_static() && type.size() <= max_shape_input_size;
+    return is_setting ? Known::when_fed : Known::when_run;
+  }
+  Known known = Known::always;
+  for (const Value& input : node.inputs) known = std::max(known, earlier.at(input.node));
+  // Integers that are counted or summed up are data: many of them give one answer, and so one plan.
+  return known == Known::when_fed && node.op->kind == OpKind::reduce ? Known::when_run : known;
+}
+
+std::vector<Value> deferred_operands(const Node& node) {
+  std::vector<Value> operands;
+  for (const auto& [name, attribute] : node.attributes) {
+    if (const auto* deferred = std::get_if<Deferred>(&attribute))
+      operands.push_back(node.inputs[deferred->input]);
+  }
+  return operands;
+}
+
+/// Moves what waits for a computed shape behind all that does not, so that there are few stages.
+void sort_by_stage(std::vector<Node*>& nodes, const ByNode& known) {
+  std::unordered_map<const Node*, int> stages;
+  int last_effect = 0;
+  for (const Node* node : nodes) {
+    int stage = 0;
+    for (const Value& input : node->inputs) stage = std::max(stage, stages[input.node]);
+    for (const Value& operand : deferred_operands(*node)) {
+      if (known.at(operand.node) == Known::when_run) stage = std::max(stage, stages[operand.node] + 1);
+    }
+    // Writes build on each other in the order they were made.
+    if (node->is("write") || !node->op->state_inputs.empty() || is_control_flow(*node))
+      stage = last_effect = std::max(stage, last_effect);
+    stages[node] = stage;
+  }
+  std::ranges::stable_sort(nodes, {}, [&](const Node* node) { return stages[node]; });
+}
+
+/// The inputs whose contents belong in a plan's key.
+std::unordered_set<const Node*> find_shape_inputs(const std::vector<Node*>& nodes, const ByNode& known) {
+  std::vector<Value> settings;
+  for (const Node* node : nodes) {
+    for (const Value& operand : deferred_operands(*node)) {
+      if (known.at(operand.node) == Known::when_fed) settings.push_back(operand);
     }
   }
+  const std::vector<Node*> found =
+      ancestors(settings, [](const Node& reader) { return !reader.is("shape_of"); });
+  return {found.begin(), found.end()};
+}
+
+bool may_write(const GraphData& graph, bool training) {
+  return std::ranges::any_of(graph.nodes, [&](const Node& node) {
+    return node.is("write") || advances_state(node, training) ||
+           std::ranges::any_of(node.subgraphs,
+                               [&](const Subgraph& body) { return may_write(*body.graph, training); });
+  });
 }
 
 }  // namespace
@@ -55,15 +105,23 @@ Source capture(const std::vector<Tensor>& outputs, const std::vector<Tensor>& up
   std::vector<Value> roots;
   for (const Tensor& tensor : joined(outputs, updates)) roots.push_back(value_of(tensor));
 
+  std::vector<Node*> nodes = ancestors(roots);
+  ByNode known;
+  for (const Node* node : nodes) known.emplace(node, when_known(*node, known));
+  const std::unordered_set<const Node*> decide_shapes = find_shape_inputs(nodes, known);
+  sort_by_stage(nodes, known);
+
   Source source{.graph = std::make_shared<GraphData>()};
   bool has_optimizer = false;
   Replay replay(source.graph);
-  replay.run(ancestors(roots), [&](const Node& node) {
+  replay.run(nodes, [&](const Node& node) {
+    if (node.is("placeholder"))
+      fail("a tensor from the body of a loop is used outside it; return it instead");
     Node copy = with_operands(node, replay[node.inputs]);
     copy.results = node.results;
     if (node.is("input")) {
       copy.attributes.set("position", std::ssize(source.inputs));
-      source.inputs.push_back({node.origin->name, node.results[0]});
+      source.inputs.push_back({node.origin->name, node.results[0], decide_shapes.contains(&node)});
     }
     if (node.variable) source.variables.push_back(node.variable);
     has_optimizer |= node.is("write") && node.attributes.flag("optimizer");
@@ -72,17 +130,18 @@ Source capture(const std::vector<Tensor>& outputs, const std::vector<Tensor>& up
   for (const Tensor& output : outputs) source.outputs.push_back(value_of(replay[value_of(output)]));
   for (const Tensor& update : updates) source.updates.push_back(value_of(replay[value_of(update)]));
   source.training = training.value_or(has_optimizer);
-  find_shape_inputs(source);
+  source.writes = may_write(*source.graph, source.training);
   return source;
 }
 
 Program make_program(const Source& source, const Specialization& specialization, const Target& target,
                      const Evaluator& evaluate) {
-  Lowered lowered = lower(specialize(source, specialization, target, evaluate), target, evaluate,
-                          specialization.bound_variables);
+  const Dataflow dataflow = specialize(source, specialization, target, evaluate);
+  Lowered lowered = lower(dataflow, target, evaluate, specialization.bound_variables);
   std::vector<Preparation> prepared = extract_preparations(lowered, target);
   Program program = schedule(lowered, target);
   program.prepared = std::move(prepared);
+  program.questions = dataflow.questions;
   return program;
 }
 

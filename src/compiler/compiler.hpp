@@ -26,9 +26,11 @@ struct Source {
   /// Every variable that is read or written.
   std::vector<std::shared_ptr<Variable>> variables;
   bool training = false;
+  /// Whether a run may write any variable.
+  bool writes = false;
 };
 
-/// The most elements in an input that decides a shape.
+/// The most elements in a tensor that decides a shape.
 inline constexpr int64_t max_shape_input_size = 64;
 
 /// Checks that the tensors are defined and of one graph, and that `updates` are writes. There must be at
@@ -44,6 +46,8 @@ struct Specialization {
   std::vector<std::optional<Array>> contents;
   /// Variables that a binding replaces, which nothing may be prepared from.
   std::vector<const Variable*> bound_variables;
+  /// For each earlier stage, the elements of the outputs that its `Program::questions` counts.
+  std::vector<Ints> answers;
 };
 
 /// Computes the results of a primitive node from dense host operands.

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "compiler/control_flow.hpp"
 #include "compiler/merge_projections.hpp"
 #include "ops/build.hpp"
 
@@ -35,7 +36,9 @@ class Lowering final : Rewriter {
   Tensors rewrite(Node node) override {
     const Call call(lowered_.graph, node);
     const OpDef& op = *node.op;
+    if (node.is("placeholder") || node.is("branch") || node.is("repeat")) return emit_unique(std::move(node));
     if (op.kind == OpKind::source) return emit(std::move(node));
+    if (is_control_flow(node)) return lower_bodies(call);
     if (std::ranges::all_of(node.results, [](const TensorType& type) { return type.size() == 0; })) {
       Tensors empty;
       for (const TensorType& type : node.results)
@@ -104,6 +107,22 @@ class Lowering final : Rewriter {
     for (const Array& result : evaluate_(node, operands))
       constants.push_back(shared_constant(call.graph(), result));
     return constants;
+  }
+
+  /// What a body computes is not there for later nodes to share, since the body may not run.
+  Tensors lower_bodies(const Call& call) {
+    const auto first = std::ssize(lowered_.is_weight);
+    Tensors results = lower_control_flow(call, lowered_.is_weight);
+    std::erase_if(emitted_, [&](const auto& entry) {
+      const int id = node_of(entry.second[0]).id;
+      return id >= first && !lowered_.is_weight[id];
+    });
+    return results;
+  }
+
+  Tensors emit_unique(Node node) {
+    lowered_.is_weight.push_back(false);
+    return append_node(lowered_.graph, std::move(node));
   }
 
   /// Adds the node unless an equal one is there.

@@ -21,6 +21,13 @@ std::vector<int> buffers_of(const Step& step) {
   return joined(step.reads, step.writes, step.scratch >= 0 ? std::vector{step.scratch} : std::vector<int>());
 }
 
+/// The bodies of a branch or a loop have their arenas there.
+std::size_t scratch_bytes(const Step& step, const Target& target) {
+  const auto* call = std::get_if<CallStep>(&step.work);
+  if (call == nullptr || call->bodies.empty()) return target.scratch_bytes(step);
+  return std::ranges::max(call->bodies, {}, &Program::arena_bytes)->arena_bytes;
+}
+
 /// The arena buffers that some step uses, in the order of their first use.
 std::vector<Tenant> find_tenants(Program& program) {
   std::vector<Tenant> tenants;
@@ -114,7 +121,7 @@ void order_steps(Program& program, const std::vector<Tenant>& tenants) {
 
 void plan_memory(Program& program, const Target& target) {
   for (Step& step : program.steps) {
-    if (const std::size_t bytes = target.scratch_bytes(step); bytes != 0) {
+    if (const std::size_t bytes = scratch_bytes(step, target); bytes != 0) {
       step.scratch = static_cast<int>(program.buffers.size());
       program.buffers.push_back({.bytes = bytes});
     }

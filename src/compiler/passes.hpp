@@ -15,11 +15,15 @@ struct Dataflow {
     Value value;
     /// Whether an output depends on the write, so that it need not wait for the run's checks.
     bool is_observed = false;
+    /// In place of a variable: an input of a loop's body, which the next trip reads.
+    Value input;
   };
 
   GraphRef graph;
   std::vector<Value> outputs;
   std::vector<Write> writes;
+  /// See `Program::questions`.
+  int questions = 0;
 
   /// The outputs, then the written values.
   std::vector<Value> results() const;
@@ -64,10 +68,15 @@ std::vector<Preparation> extract_preparations(Lowered& lowered, const Target& ta
 /// Fuses a lowered graph into steps, gives every value a buffer and plans the arena.
 Program schedule(const Dataflow& lowered, const Target& target);
 
-/// Moves writes into their variables' own buffers where that is safe, and copies the others there at the end.
-/// `final_buffers` holds the last value of each of `writes`.
-void commit_writes(Program& program, const std::vector<Dataflow::Write>& writes,
-                   const std::vector<int>& final_buffers, const Target& target);
+/// A write as buffers: the one that it is for, and the one that its value is computed in.
+struct Commit {
+  const Dataflow::Write* write;
+  int home;
+  int staged;
+};
+
+/// Moves writes into their own buffers where that is safe, and copies the others there at the end.
+void commit_writes(Program& program, const std::vector<Commit>& commits, const Target& target);
 
 /// Joins independent kernels with equal code into one step.
 void merge_like_steps(Program& program);

@@ -70,6 +70,8 @@ struct ContractionStep {
   int64_t depth() const { return a.depth.size(); }
 };
 
+struct Program;
+
 /// One operation that the back end implements by hand. Outputs are whole, dense buffers that no input
 /// overlaps. Inputs are dense and whole too, unless the operation `takes_strides`.
 struct CallStep {
@@ -79,6 +81,8 @@ struct CallStep {
   std::vector<BufferView> outputs;
   /// An index into `Program::checks` if the node has a "limit" attribute, else -1.
   int check = -1;
+  /// For a branch or a loop, which the runtime drives: no back end sees such a step.
+  std::vector<std::shared_ptr<const Program>> bodies;
 };
 
 struct Step {
@@ -112,8 +116,6 @@ struct Check {
   Error error(int64_t index) const;
 };
 
-struct Program;
-
 /// A value that depends only on constants and on variables that the program does not write, such as packed
 /// weights. The runtime computes it once, shares it between plans, and remakes it when such a variable
 /// changes.
@@ -141,6 +143,9 @@ struct Program {
   std::vector<Array> constants;
   std::vector<Preparation> prepared;
   std::size_t arena_bytes = 0;
+  /// Not 0 for a stage that another follows. That many outputs then decide the next one's shapes, and the
+  /// rest are further inputs for it. Only the last stage writes variables.
+  int questions = 0;
 };
 
 std::string to_string(const Program& program);

@@ -1,6 +1,7 @@
 // From groups of nodes to steps on buffers.
 #include <algorithm>
 
+#include "compiler/control_flow.hpp"
 #include "compiler/fusion.hpp"
 #include "ops/build.hpp"
 
@@ -49,13 +50,13 @@ class Scheduler final : KernelContext {
         program_.buffers[buffer_of(output)] = {Role::output, index, output.type().descriptor().byte_size()};
       ++index;
     }
-    std::vector<int> final_buffers;
-    final_buffers.reserve(dataflow_.writes.size());
+    std::vector<Commit> commits;
     for (const Dataflow::Write& write : dataflow_.writes) {
-      final_buffers.push_back(buffer_of(write.value));
-      program_.variables[program_.buffers[variable_buffer(write.variable)].index].is_written = true;
+      const int home = write.variable ? variable_buffer(write.variable) : buffer_of(write.input);
+      commits.push_back({&write, home, buffer_of(write.value)});
+      if (write.variable) program_.variables[program_.buffers[home].index].is_written = true;
     }
-    commit_writes(program_, dataflow_.writes, final_buffers, target_);
+    commit_writes(program_, commits, target_);
     merge_like_steps(program_);
     plan_memory(program_, target_);
     return std::move(program_);
@@ -118,7 +119,8 @@ class Scheduler final : KernelContext {
     const Node& node = *member.node;
     CallStep call{.op = node.op,
                   .attributes = node.attributes,
-                  .check = node.attributes.has("limit") ? add_check(node) : -1};
+                  .check = node.attributes.has("limit") ? add_check(node) : -1,
+                  .bodies = schedule_bodies(node, target_)};
     for (const Read& read : group.reads) call.inputs.push_back(view_of(read));
     for (int i = 0; i < std::ssize(node.results); ++i) {
       const Value result{member.result.node, i};

@@ -128,7 +128,7 @@ void summarize(Step& step) {
     if (!contains(list, buffer)) list.push_back(buffer);
   });
   const auto* call = std::get_if<CallStep>(&step.work);
-  step.can_fail = call != nullptr && call->check >= 0;
+  step.can_fail = call != nullptr && (call->check >= 0 || !call->bodies.empty());
   for (Kernel& kernel : kernels_of(step)) {
     share_equal_accesses(kernel);
     step.can_fail |= std::ranges::any_of(
@@ -136,8 +136,7 @@ void summarize(Step& step) {
   }
 }
 
-void commit_writes(Program& program, const std::vector<Dataflow::Write>& writes,
-                   const std::vector<int>& final_buffers, const Target& target) {
+void commit_writes(Program& program, const std::vector<Commit>& commits, const Target& target) {
   std::vector<Step>& steps = program.steps;
   std::vector<std::vector<int>> readers(program.buffers.size());
   std::vector<std::vector<int>> writers(program.buffers.size());
@@ -147,16 +146,11 @@ void commit_writes(Program& program, const std::vector<Dataflow::Write>& writes,
     for (const int buffer : steps[index].writes) writers[buffer].push_back(index);
     if (steps[index].can_fail) last_check = index;
   }
-  std::unordered_map<const Variable*, int> homes;
-  for (int index = 0; const Buffer& buffer : program.buffers) {
-    if (buffer.role == Buffer::Role::variable) homes[program.variables[buffer.index].variable.get()] = index;
-    ++index;
-  }
 
   std::vector<bool> is_dropped(steps.size());
-  for (std::size_t i = 0; i < writes.size(); ++i) {
-    const int home = homes.at(writes[i].variable.get());
-    const int staged = final_buffers[i];
+  for (const Commit& commit : commits) {
+    const Dataflow::Write* write = commit.write;
+    const int home = commit.home, staged = commit.staged;
     std::span<const int> stores = writers[staged];
     // A partial write begins with a copy of the old value, which is not needed in place.
     const bool begins_with_copy =
@@ -170,11 +164,13 @@ void commit_writes(Program& program, const std::vector<Dataflow::Write>& writes,
                               return std::holds_alternative<FusedStep>(steps[index].work) &&
                                      !steps[index].can_fail;
                             }) &&
-        (writes[i].is_observed || first > last_check) &&
+        (write->is_observed || first > last_check) &&
         (last_read < first || (last_read == first && overwrites_elementwise(steps[first], home, staged)));
     if (!is_in_place) {
       const auto origin = steps[first].origin;
-      steps.push_back(copy_step(staged, home, writes[i].variable->descriptor(), target));
+      steps.push_back(copy_step(
+          staged, home, write->variable ? write->variable->descriptor() : write->input.type().descriptor(),
+          target));
       steps.back().origin = origin;
       continue;
     }

@@ -4,7 +4,7 @@
 #include "formats/graph_json.hpp"
 #include "formats/json.hpp"
 #include "formats/stored_operations.hpp"
-#include "ops/build.hpp"
+#include "ops/bodies.hpp"
 
 namespace plait::detail {
 namespace {
@@ -157,9 +157,15 @@ class NodeReader {
     const StoredOperation& operation = stored_operation(name);
     const std::vector<Tensor> operands = resolve(field(stored, "operands"));
     Attributes attributes = read_attributes(field(stored, "attributes"), operation, operands);
-    if (name != "custom_gradient") return apply_in(data_, name, operands, std::move(attributes), {});
+    if (depth_ > deepest_rule) fail("rules and bodies nest more than {} deep", deepest_rule);
+    if (name != "custom_gradient") {
+      std::vector<Subgraph> bodies;
+      if (name == "if" || name == "loop") {
+        for (const Json& body : as_list(field(stored, "bodies"))) bodies.push_back(read_body(body));
+      }
+      return apply_in(data_, name, operands, std::move(attributes), {}, std::move(bodies));
+    }
 
-    if (depth_ == deepest_rule) fail("rules nest more than {} deep", deepest_rule);
     const Json& rule = field(stored, "rule");
     return custom_gradient(
         operands[0], part(operands, 1),
@@ -168,6 +174,24 @@ class NodeReader {
           body.read(field(rule, "nodes"));
           return body.resolve(field(rule, "results"));
         });
+  }
+
+  /// Its first nodes are its parameters.
+  Subgraph read_body(const Json& stored) const {
+    const Graph graph;
+    std::vector<Tensor> parameters;
+    for (const Json& node : as_list(field(stored, "nodes"))) {
+      if (!is_word(field(node, "operation"), "input")) break;
+      parameters.push_back(graph.input(std::to_string(parameters.size()),
+                                       parse_dtype(as_text(field(node, "dtype"))),
+                                       read_shape(field(node, "shape"))));
+    }
+    NodeReader reader(graph, arrays_, depth_ + 1, parameters);
+    reader.read(field(stored, "nodes"));
+    const std::vector<Tensor> results = reader.resolve(field(stored, "results"));
+    if (!graph.variables().empty() || !std::ranges::all_of(results, &Tensor::is_defined))
+      fail("a body holds no variable, and gives every result");
+    return {Access::graph(graph), values_in(parameters), values_in(results)};
   }
 
   Graph graph_;

@@ -3,7 +3,7 @@
 #include "formats/graph_json.hpp"
 #include "formats/json.hpp"
 #include "formats/stored_operations.hpp"
-#include "ops/build.hpp"
+#include "ops/bodies.hpp"
 
 namespace plait::detail {
 namespace {
@@ -115,11 +115,12 @@ class NodeWriter {
   void write_operation(const Node& node, Json& stored) const {
     stored["operands"] = references(stored_operands(node));
     stored["attributes"] = write_attributes(node);
-    if (!node.is("custom_gradient")) return;
-    const Subgraph& rule = node.subgraphs.at(0);
-    NodeWriter body(*rule.graph, result_);
-    stored["rule"]["nodes"] = body.write(joined(rule.parameters, rule.results));
-    stored["rule"]["results"] = body.references(rule.results);
+    for (const Subgraph& subgraph : node.subgraphs) {
+      NodeWriter writer(*subgraph.graph, result_);
+      Json& body = node.is("custom_gradient") ? stored["rule"] : stored["bodies"].emplace_back();
+      body["nodes"] = writer.write(joined(subgraph.parameters, subgraph.results));
+      body["results"] = writer.references(subgraph.results);
+    }
   }
 
   void write_result_names(Node& node, Json& stored) const {
@@ -145,12 +146,6 @@ class NodeWriter {
   std::unordered_map<std::string, std::string> constant_names_;
 };
 
-std::vector<Value> values_of(const std::vector<Tensor>& tensors) {
-  std::vector<Value> values(tensors.size());
-  std::ranges::transform(tensors, values.begin(), value_of);
-  return values;
-}
-
 }  // namespace
 
 WrittenGraph write_graph(const EntryPoints& entry_points) {
@@ -170,10 +165,10 @@ WrittenGraph write_graph(const EntryPoints& entry_points) {
   WrittenGraph result;
   NodeWriter writer(data, result);
   Json stored = {{"seed", data.seed}, {"seeds_drawn", data.seeds_drawn}, {"scopes", data.scopes}};
-  stored["nodes"] = writer.write(values_of(roots));
+  stored["nodes"] = writer.write(values_in(roots));
   for (const auto& [name, executable] : entry_points) {
-    stored["entry_points"][name] = {{"outputs", writer.references(values_of(executable.outputs()))},
-                                    {"updates", writer.references(values_of(executable.updates()))},
+    stored["entry_points"][name] = {{"outputs", writer.references(values_in(executable.outputs()))},
+                                    {"updates", writer.references(values_in(executable.updates()))},
                                     {"training", executable.is_training()}};
   }
   result.json = stored.dump();

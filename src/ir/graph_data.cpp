@@ -105,6 +105,12 @@ std::vector<Tensor> Replay::operator[](const std::vector<Value>& values) const {
 }
 
 void Replay::run(const std::vector<Node*>& nodes, const std::function<Tensors(const Node&)>& translate) {
+  struct Restorer {
+    GraphData& graph;
+    std::shared_ptr<const Origin> origin;
+    ~Restorer() { graph.origin = origin; }
+  };
+  const Restorer restorer{*graph_, graph_->origin};
   for (Node* node : nodes) {
     graph_->origin = node->origin;
     try {

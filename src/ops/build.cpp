@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "ops/sort.hpp"
+#include "ops/time_loop.hpp"
+
 namespace plait::detail {
 namespace {
 
@@ -23,10 +26,11 @@ const std::map<std::string_view, OpDef>& all_ops() {
   static const auto& by_name = *[] {
     auto* table = new std::map<std::string_view, OpDef>;
     for (const auto family :
-         {accumulate_ops,  activation_ops,    arrange_ops,  bits_ops,           convolution_ops,
-          elementwise_ops, graph_ops,         gru_loop_ops, indexing_ops,       linear_algebra_ops,
-          movement_ops,    normalization_ops, pooling_ops,  recurrent_ops,      reduction_ops,
-          scatter_ops,     search_ops,        training_ops, transcendental_ops, window_ops}) {
+         {accumulate_ops, control_flow_ops,   lstm_ops,           sort_ops,        activation_ops,
+          arrange_ops,    bits_ops,           convolution_ops,    elementwise_ops, graph_ops,
+          gru_loop_ops,   indexing_ops,       linear_algebra_ops, movement_ops,    normalization_ops,
+          pooling_ops,    recurrent_ops,      reduction_ops,      scatter_ops,     search_ops,
+          training_ops,   transcendental_ops, window_ops}) {
       for (const OpDef& op : family()) table->emplace(op.name, op);
     }
     return table;

@@ -1,14 +1,14 @@
 #pragma once
 
-#include "ops/build.hpp"
 #include "ops/kernel_ops.hpp"
+#include "ops/time_loop.hpp"
 
 namespace plait::detail {
 
 /// The operands of a "gru_loop", shaped as `GruCell` describes.
-struct GruLoop {
+struct GruLoop : TimeLoop {
   GruCell cell;
-  Tensor projected, recurrent, init_state, secondary_bias, mask, lengths;
+  Tensor secondary_bias;
 };
 
 /// The gradients of those operands. `candidate` may be left out, and so may either gradient.

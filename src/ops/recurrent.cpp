@@ -22,83 +22,27 @@ enum Input : std::uint8_t {
   state_gradient
 };
 
-struct Sizes {
-  int64_t directions;
-  Dim steps, batch, units;
-
-  explicit Sizes(const Call& call) : directions(call->flag("bidirectional") ? 2 : 1) {
-    if (call.type(source).rank() != 3) fail("the source must be [T,N,I], got {}", call.type(source));
-    if (call.type(recurrent).rank() != directions + 1) {
-      fail("the recurrent weight must be {}, got {}", directions == 2 ? "[2,3H,H]" : "[3H,H]",
-           call.type(recurrent));
-    }
-    steps = call.type(source).shape[0];
-    batch = call.type(source).shape[1];
-    units = call.type(recurrent).shape.back();
-  }
-
-  /// The length of an axis with that many blocks of units for each direction.
-  Dim width(int64_t gates) const { return product({directions * gates, units}); }
-  Dims per_step(int64_t gates) const { return {steps, batch, width(gates)}; }
-  /// The same with an axis for the directions.
-  Dims in_loop(int64_t gates) const { return {steps, batch, directions, product({gates, units})}; }
-};
-
 Types infer_gru(const Call& call) {
-  if (call->flag("reverse") && call->flag("bidirectional"))
-    fail("it cannot be both reverse and bidirectional");
-  const Sizes sizes(call);
-  const DType dtype = same_as_floating_input(call)[0].dtype;
-  const Dims matrix = {product({3, sizes.units}), sizes.units};
-  require_type(call, recurrent, "the recurrent weight", dtype,
-               sizes.directions == 2 ? joined(Dims{2}, matrix) : matrix);
-  require_type(call, input_weight, "the input weight", dtype, {sizes.width(3), call.type(source).shape[2]});
-  if (!call.has(input_weight))
-    require_type(call, source, "with no input weight, the source", dtype, sizes.per_step(3));
-  require_type(call, bias, "the bias", dtype, {sizes.width(3)});
-  require_type(call, secondary_bias, "the secondary bias", dtype, {sizes.width(1)});
-  require_type(call, init_state, "the initial state", dtype, {sizes.batch, sizes.width(1)});
-  if (call.has(mask)) {
-    require_same_dtype(call.type(source), call.type(mask));
-    require_broadcasts_to(call.type(mask), sizes.per_step(1), "the mask");
-  }
-  if (call.has(lengths)) {
-    require(Domain::integer, call.type(lengths), "the lengths");
-    require_type(call, lengths, "the lengths", call.dtype(lengths), {sizes.batch});
-  }
-  return {TensorType{dtype, sizes.per_step(1)}, TensorType{dtype, {sizes.batch, sizes.width(1)}},
-          TensorType{dtype, sizes.per_step(3)}};
+  const Recurrence form(call, 3, init_state);
+  Types types = form.infer();
+  require_type(call, secondary_bias, "the secondary bias", types[0].dtype, {form.width(1)});
+  types.push_back({types[0].dtype, form.per_step(3)});
+  return types;
 }
 
-Tensor reshaped_if_given(const Tensor& x, const Dims& shape) { return x.is_defined() ? x.reshape(shape) : x; }
-
 GruLoop loop_of(const Call& call) {
-  const Sizes sizes(call);
-  Tensor projected =
-      call.has(input_weight) ? matmul(call[source], call[input_weight].transpose()) : call[source];
-  if (call.has(bias)) projected = projected + call[bias];
-  const Dims state = part(sizes.in_loop(1), 1);
-  GruLoop loop{
-      .cell = GruCell::of(call.node().attributes),
-      .projected = projected.reshape(sizes.in_loop(3)),
-      .recurrent = call[recurrent].reshape({sizes.directions, product({3, sizes.units}), sizes.units}),
-      .init_state = call.has(init_state) ? call[init_state].reshape(state)
-                                         : zeros(call.graph(), {call.dtype(source), state}),
-      .secondary_bias = reshaped_if_given(call[secondary_bias], part(state, 1))};
-  if (call.has(mask)) loop.mask = call[mask].broadcast_to(sizes.per_step(1)).reshape(sizes.in_loop(1));
-  if (call.has(lengths)) loop.lengths = checked_index(call[lengths], 0, sizes.steps.size() + 1, "length");
-  return loop;
+  const Recurrence form(call, 3, init_state);
+  return {form.loop(), GruCell::of(call.node().attributes),
+          reshaped_if_given(call[secondary_bias], part(form.in_loop(1), 2))};
 }
 
 Tensors decompose_gru(const Call& call) {
   const GruLoop loop = loop_of(call);
   const Tensor added = loop.cell.reset_after ? loop.secondary_bias : Tensor();
-  Tensors results =
-      apply_all("gru_loop", {loop.projected, loop.recurrent, loop.init_state, added, loop.mask, loop.lengths},
-                loop.cell.attributes());
-  results.pop_back();
-  for (int i = 0; Tensor & result : results) result = result.reshape(call.result_type(i++).shape);
-  return results;
+  return Recurrence(call, 3, init_state)
+      .results_of(apply_all("gru_loop",
+                            {loop.projected, loop.recurrent, loop.init_state, added, loop.mask, loop.lengths},
+                            loop.cell.attributes()));
 }
 
 /// One result for each operand up to the initial state; an empty one where that was left out.
@@ -118,7 +62,7 @@ Types infer_gru_gradients(const Call& call) {
 }
 
 Tensors decompose_gru_gradients(const Call& call) {
-  const Sizes sizes(call);
+  const Recurrence sizes(call, 3, init_state);
   const Dims states = sizes.in_loop(1);
   const GruLoop found = gru_loop_gradients(
       loop_of(call), call[output].reshape(states), call[z_state].reshape(sizes.in_loop(3)), {},
@@ -167,7 +111,7 @@ OpTable detail::recurrent_ops() {
         "x, recurrent_weight, input_weight, bias, secondary_bias, init_state, mask, lengths{0}; "
         "bidirectional: flag, reverse: flag, reset_gate_first: flag, reset_after: flag, flip_z: flag, "
         "update_activation: {1}, reset_activation: {1}, output_activation: {1}",
-        more_operands, "none|relu|tanh|sigmoid|hard_sigmoid");
+        more_operands, activation_names);
   };
   return {{.name = "gru",
            .signature = signature(""),

@@ -35,31 +35,44 @@ class ShapeInput {
 
 class BindingState {
  public:
-  BindingState(Engine& engine, const Arguments& arguments)
-      : plan_(engine.plan_for(arguments)),
-        invocation_(*plan_, engine.signature(), arguments, frame_, arena_) {
+  BindingState(const std::shared_ptr<Engine>& engine, const Arguments& arguments)
+      : plan_(engine->plan_for(arguments)) {
+    plan_->warm_up();
+    if (plan_->program().questions != 0) {
+      staged_ = {engine, arguments};
+      return;
+    }
+    invocation_.emplace(*plan_, engine->signature(), arguments, frame_, arena_);
     for (std::size_t index = 0; index < arguments.inputs.size(); ++index) {
-      const Source::Input& input = engine.signature().inputs()[index];
+      const Source::Input& input = engine->signature().inputs()[index];
       if (input.decides_shape) shape_inputs_.emplace_back(input.name, arguments.inputs[index]);
     }
-    plan_->warm_up();
   }
 
   void run() {
     const std::unique_lock running(mutex_, std::try_to_lock);
     if (!running) fail("this binding is already running on another thread; give each thread its own");
     for (const ShapeInput& input : shape_inputs_) input.check();
-    invocation_.run();
+    if (invocation_) return invocation_->run();
+    staged_.outputs = staged_.engine->run(staged_.arguments);
   }
 
-  const Outputs& outputs() { return invocation_.outputs(); }
+  const Outputs& outputs() { return invocation_ ? invocation_->outputs() : staged_.outputs; }
 
  private:
+  /// Where shapes depend on computed data, each run finds its own plans and makes its own outputs.
+  struct Staged {
+    std::shared_ptr<Engine> engine;
+    Arguments arguments;
+    Outputs outputs;
+  };
+
   std::shared_ptr<const Plan> plan_;
   Arena arena_;
   Frame frame_;
-  Invocation invocation_;
+  std::optional<Invocation> invocation_;
   std::vector<ShapeInput> shape_inputs_;
+  Staged staged_;
   std::mutex mutex_;
 };
 
@@ -70,7 +83,7 @@ using namespace detail;
 Binding Executable::bind(const BindOptions& options) const {
   Engine& engine = *state_->engine;
   const Arguments arguments = engine.signature().check(options.inputs, options.outputs, options.variables);
-  return Access::make<Binding>(std::make_shared<BindingState>(engine, arguments));
+  return Access::make<Binding>(std::make_shared<BindingState>(state_->engine, arguments));
 }
 
 void Binding::run() { state_->run(); }

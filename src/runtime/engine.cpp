@@ -1,9 +1,10 @@
 #include "runtime/engine.hpp"
 
+#include <algorithm>
+
 #include "backends/reference/backend.hpp"
 #include "runtime/attempt.hpp"
 #include "runtime/devices.hpp"
-#include "runtime/invocation.hpp"
 
 namespace plait::detail {
 namespace {
@@ -69,20 +70,16 @@ std::shared_ptr<const Plan> Engine::plan_ahead(const InputShapes& shapes) {
   return plan;
 }
 
-std::shared_ptr<const Plan> Engine::plan_for(const Arguments& arguments) {
+std::shared_ptr<const Plan> Engine::plan_for(const Arguments& arguments, const std::vector<Ints>& answers) {
   compiled_.wait(1);
   // Ranks are fixed and shapes give the size of contents, so the parts of a key need no separators.
   PlanCache::Key key;
   key.reserve(max_rank);
   Specialization specialization;
-  for (std::size_t index = 0; index < arguments.inputs.size(); ++index) {
+  for (std::size_t index = 0; index < source_.inputs.size(); ++index) {
     const Array& input = arguments.inputs[index];
     key.insert(key.end(), input.shape().begin(), input.shape().end());
     if (!source_.inputs[index].decides_shape) continue;
-    if (input.size() > max_shape_input_size) {
-      fail("input {} decides a shape, so it may have at most {} elements, got {}",
-           quote(source_.inputs[index].name), max_shape_input_size, input.descriptor());
-    }
     const Array contents = input.to(Device()).copy();
     key.insert(key.end(), reinterpret_cast<const std::uint8_t*>(contents.data()),
                reinterpret_cast<const std::uint8_t*>(contents.data()) + contents.resource_size());
@@ -93,10 +90,12 @@ std::shared_ptr<const Plan> Engine::plan_for(const Arguments& arguments) {
     key.push_back(reinterpret_cast<std::intptr_t>(bound.variable));
     specialization.bound_variables.push_back(bound.variable);
   }
+  for (const Ints& answer : answers) key = joined(std::move(key), Ints{-1}, answer);
   if (std::shared_ptr<const Plan> plan = plans_.find(key)) return plan;
 
   for (const Array& input : arguments.inputs) specialization.shapes.push_back(input.shape());
   specialization.contents.resize(arguments.inputs.size());
+  specialization.answers = answers;
   return find_or_make(key, specialization);
 }
 
@@ -112,11 +111,43 @@ std::shared_ptr<const Plan> Engine::find_or_make(const PlanCache::Key& key,
 
 Outputs Engine::run(Arguments arguments) {
   const std::shared_ptr<const Plan> plan = plan_for(arguments);
-  const Pool<Frame>::Loan frame(plan->frames());
+  if (plan->program().questions == 0) return run_plan(*plan, std::move(arguments), &Invocation::run);
+  return run_in_stages(std::move(arguments), [&](const Plan& stage, Arguments own) {
+    return run_plan(stage, std::move(own), &Invocation::run_locked);
+  });
+}
+
+Outputs Engine::run_plan(const Plan& plan, Arguments arguments, void (Invocation::*start)() const) {
+  const Pool<Frame>::Loan frame(plan.frames());
   const Pool<Arena>::Loan arena(arenas_);
-  Invocation invocation(*plan, signature_, std::move(arguments), *frame, *arena);
-  invocation.run();
+  Invocation invocation(plan, signature_, std::move(arguments), *frame, *arena);
+  (invocation.*start)();
   return std::move(invocation.outputs());
+}
+
+Outputs Engine::run_in_stages(Arguments arguments,
+                              const std::function<Outputs(const Plan&, Arguments)>& run_stage) {
+  // The first compilation may be waiting for these locks. And which variables the last stage writes is not
+  // known until it is planned.
+  compiled_.wait(1);
+  std::vector<Plan::SharedVariable> variables;
+  for (const std::shared_ptr<Variable>& variable : source_.variables) {
+    if (std::ranges::count(arguments.variables, variable.get(), &Arguments::BoundVariable::variable) == 0)
+      variables.push_back({variable.get(), source_.writes});
+  }
+  std::ranges::sort(variables, {}, &Plan::SharedVariable::variable);
+  const VariableLocks locks(variables);
+
+  std::vector<Ints> answers;
+  while (true) {
+    const std::shared_ptr<const Plan> plan = plan_for(arguments, answers);
+    const int questions = plan->program().questions;
+    if (questions == 0) return run_stage(*plan, std::move(arguments));
+    const Outputs outputs = run_stage(*plan, {arguments.inputs, {}, arguments.variables});
+    Ints& answer = answers.emplace_back();
+    for (int i = 0; i < questions; ++i) answer = joined(std::move(answer), outputs[i].to_vector<int64_t>());
+    arguments.inputs.insert(arguments.inputs.end(), outputs.begin() + questions, outputs.end());
+  }
 }
 
 }  // namespace plait::detail

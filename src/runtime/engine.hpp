@@ -1,6 +1,7 @@
 #pragma once
 
 #include "plait/event.hpp"
+#include "runtime/invocation.hpp"
 #include "runtime/plan_cache.hpp"
 #include "runtime/signature.hpp"
 #include "runtime/weights.hpp"
@@ -19,6 +20,7 @@ class Engine {
   const CompileOptions& options() const { return options_; }
   const Device& device() const { return weights_.processor()->device; }
   const Signature& signature() const { return signature_; }
+  WeightStore& weights() { return weights_; }
   std::size_t plan_count() const { return plans_.size(); }
 
   /// Makes the first plans, and keeps their error. Everything below waits for this or for `finish_compiling`.
@@ -28,11 +30,14 @@ class Engine {
   const std::optional<Error>& compilation_error() const;
 
   std::shared_ptr<const Plan> specialize(const InputShapes& shapes);
-  /// Reads the inputs that decide a shape.
-  std::shared_ptr<const Plan> plan_for(const Arguments& arguments);
+  /// The plan of the stage that follows those answers. Reads the inputs that decide a shape.
+  std::shared_ptr<const Plan> plan_for(const Arguments& arguments, const std::vector<Ints>& answers = {});
   Outputs run(Arguments arguments);
+  /// Has `run_stage` run each stage in turn, with the locks of all variables held.
+  Outputs run_in_stages(Arguments arguments, const std::function<Outputs(const Plan&, Arguments)>& run_stage);
 
  private:
+  Outputs run_plan(const Plan& plan, Arguments arguments, void (Invocation::*start)() const);
   std::shared_ptr<const Plan> plan_ahead(const InputShapes& shapes);
   std::shared_ptr<const Plan> find_or_make(const PlanCache::Key& key, const Specialization& specialization);
 

@@ -94,6 +94,8 @@ Outputs Executable::run(const NamedArrays& feeds, const OutputArrays& outputs) c
 PlanSummary Executable::specialize(const InputShapes& shapes) const {
   const std::shared_ptr<const Plan> plan = state_->engine->specialize(shapes);
   const Program& program = plan->program();
+  if (program.questions != 0)
+    fail("specialize: a shape depends on computed data, so shapes alone give no plan: run it instead");
   return {program.outputs, program.arena_bytes, program.steps.size(), to_string(program)};
 }
 

@@ -128,4 +128,10 @@ void Invocation::run() const {
   for (const Transfer& transfer : after_) transfer.run();
 }
 
+void Invocation::run_locked() const {
+  for (const Transfer& transfer : before_) transfer.run();
+  plan_.run_locked(frame_);
+  for (const Transfer& transfer : after_) transfer.run();
+}
+
 }  // namespace plait::detail

@@ -27,6 +27,8 @@ class Invocation {
   Invocation(const Plan& plan, const Signature& signature, Arguments arguments, Frame& frame, Arena& arena);
 
   void run() const;
+  /// For a caller that holds the locks of the variables.
+  void run_locked() const;
   Outputs& outputs() { return outputs_; }
 
  private:

@@ -3,32 +3,9 @@
 #include <algorithm>
 #include <map>
 
-#include "runtime/weights.hpp"
+#include "runtime/control_flow.hpp"
 
 namespace plait::detail {
-namespace {
-
-class VariableLocks {
- public:
-  explicit VariableLocks(std::span<const Plan::SharedVariable> variables) : variables_(variables) {
-    for (const Plan::SharedVariable& used : variables_) {
-      used.is_written ? used.variable->lock().lock() : used.variable->lock().lock_shared();
-    }
-  }
-  ~VariableLocks() {
-    for (const Plan::SharedVariable& used : variables_) {
-      used.is_written ? used.variable->lock().unlock() : used.variable->lock().unlock_shared();
-    }
-  }
-  VariableLocks(const VariableLocks&) = delete;
-  VariableLocks& operator=(const VariableLocks&) = delete;
-
- private:
-  std::span<const Plan::SharedVariable> variables_;
-};
-
-}  // namespace
-
 bool Processor::can_use(const Array& array) const {
   const auto address = reinterpret_cast<std::uintptr_t>(array.data());
   return driver_of(array).shares_memory_with(driver()) && array.is_contiguous() &&
@@ -47,7 +24,7 @@ Plan::Plan(std::shared_ptr<const Program> program, WeightStore& weights,
            std::span<const Variable* const> bound_variables)
     : processor_(weights.processor()),
       program_(std::move(program)),
-      loaded_(processor_->backend->load(*program_)) {
+      loaded_(load_program(*program_, weights)) {
   for (const Array& constant : program_->constants) constants_.push_back(weights.share(constant));
   for (const Preparation& preparation : program_->prepared) prepared_.push_back(weights.share(preparation));
   list_shared_variables(bound_variables);

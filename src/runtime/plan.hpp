@@ -81,4 +81,24 @@ class Plan {
   mutable Pool<Frame> frames_;
 };
 
+/// Holds the locks of variables, which must be in the order of their addresses.
+class VariableLocks {
+ public:
+  explicit VariableLocks(std::span<const Plan::SharedVariable> variables) : variables_(variables) {
+    for (const Plan::SharedVariable& used : variables_) {
+      used.is_written ? used.variable->lock().lock() : used.variable->lock().lock_shared();
+    }
+  }
+  ~VariableLocks() {
+    for (const Plan::SharedVariable& used : variables_) {
+      used.is_written ? used.variable->lock().unlock() : used.variable->lock().unlock_shared();
+    }
+  }
+  VariableLocks(const VariableLocks&) = delete;
+  VariableLocks& operator=(const VariableLocks&) = delete;
+
+ private:
+  std::span<const Plan::SharedVariable> variables_;
+};
+
 }  // namespace plait::detail

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "plait/diagnostics.hpp"
+#include "runtime/control_flow.hpp"
 #include "runtime/executable_state.hpp"
 #include "runtime/invocation.hpp"
 
@@ -15,13 +16,10 @@ namespace {
 
 class StepwiseRunner final : public Runner {
  public:
-  explicit StepwiseRunner(const Plan& plan) {
-    Program empty = plan.program();
-    empty.steps.clear();
-    for (const Step& step : plan.program().steps) {
-      Piece& piece = pieces_.emplace_back(empty);
-      piece.program.steps.emplace_back(step).after.clear();
-      piece.loaded = plan.processor().backend->load(piece.program);
+  StepwiseRunner(const Program& program, WeightStore& weights) {
+    for (int step = 0; step < std::ssize(program.steps); ++step) {
+      Piece& piece = pieces_.emplace_back(excerpt(program, step, step + 1));
+      piece.loaded = load_program(piece.program, weights);
       piece.runner = piece.loaded->make_runner();
     }
   }
@@ -44,7 +42,7 @@ class StepwiseRunner final : public Runner {
 
  private:
   struct Piece {
-    explicit Piece(Program empty) : program(std::move(empty)) {}
+    explicit Piece(Program step) : program(std::move(step)) {}
 
     Program program;
     std::unique_ptr<LoadedProgram> loaded;
@@ -112,23 +110,24 @@ std::vector<StepProfile> profile(const Executable& executable, const NamedArrays
                                  const ProfileOptions& options) {
   if (options.runs < 1) fail("profile: runs must be 1 or more, got {}", options.runs);
   Engine& engine = *Access::state(executable)->engine;
-  const Arguments arguments = engine.signature().check(feeds, {}, {});
-  const std::shared_ptr<const Plan> plan = engine.plan_for(arguments);
-  Arena arena;
-  Frame frame;
-  const Invocation invocation(*plan, engine.signature(), arguments, frame, arena);
-  auto owned = std::make_unique<StepwiseRunner>(*plan);
-  const StepwiseRunner& runner = *owned;
-  frame.runner = std::move(owned);
-  for (int64_t run = 0; run <= options.runs; ++run) invocation.run();
-
   std::vector<StepProfile> steps;
-  for (const Step& step : plan->program().steps) {
-    StepProfile found{
-        .name = step.origin->name, .site = step.origin->site, .seconds = runner.median_seconds(steps.size())};
-    std::visit(Estimate(plan->program(), found), step.work);
-    steps.push_back(std::move(found));
-  }
+  engine.run_in_stages(engine.signature().check(feeds, {}, {}), [&](const Plan& plan, Arguments arguments) {
+    Arena arena;
+    Frame frame;
+    Invocation invocation(plan, engine.signature(), std::move(arguments), frame, arena);
+    auto owned = std::make_unique<StepwiseRunner>(plan.program(), engine.weights());
+    const StepwiseRunner& runner = *owned;
+    frame.runner = std::move(owned);
+    for (int64_t run = 0; run <= options.runs; ++run) invocation.run_locked();
+
+    for (std::size_t index = 0; const Step& step : plan.program().steps) {
+      StepProfile found{
+          .name = step.origin->name, .site = step.origin->site, .seconds = runner.median_seconds(index++)};
+      std::visit(Estimate(plan.program(), found), step.work);
+      steps.push_back(std::move(found));
+    }
+    return invocation.outputs();
+  });
   return steps;
 }
 

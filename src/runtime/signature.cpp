@@ -64,6 +64,9 @@ class Signature::NamedLengths {
 
 Signature::Signature(const Source& source, const Graph& graph, const std::vector<Tensor>& outputs)
     : source_(source), graph_(Access::graph(graph)) {
+  for (const Node& node : source.graph->nodes) {
+    if (node.variable) variables_.push_back(&node);
+  }
   std::vector<std::string> names;
   for (const Tensor& output : outputs) {
     names.push_back(output.name());
@@ -164,11 +167,12 @@ std::vector<Arguments::BoundVariable> Signature::check_variables(const NamedArra
     if (!graph_->has_named("variable", name)) fail("unknown variable {}", quote(name));
   }
   std::vector<Arguments::BoundVariable> bound;
-  for (const std::shared_ptr<Variable>& variable : source_.variables) {
-    const auto given = variables.find(variable->name());
+  for (const Node* node : variables_) {
+    const std::shared_ptr<Variable>& variable = node->variable;
+    const auto given = variables.find(node->origin->name);
     if (given == variables.end()) continue;
     if (given->second.descriptor() != variable->descriptor()) {
-      fail("variable {} must be {}, got {}", quote(variable->name()), variable->descriptor(),
+      fail("variable {} must be {}, got {}", quote(given->first), variable->descriptor(),
            given->second.descriptor());
     }
     bound.push_back({variable.get(), given->second});

@@ -48,6 +48,8 @@ class Signature {
 
   const Source& source_;
   std::shared_ptr<const GraphData> graph_;
+  /// A variable that a call shares has another name in each graph, so names come from the nodes.
+  std::vector<const Node*> variables_;
   std::vector<TensorType> output_types_;
   std::shared_ptr<const std::vector<std::string>> output_names_;
 };

@@ -130,15 +130,15 @@ def test_bad_external_data_is_refused(tmp_path, entries, reason):
 def test_all_missing_operators_are_listed_at_once():
     model = parse(
         """g (float[2] x, bool c) => (y) {
-          a = NonZero(x)
+          a = RegexFullMatch(x)
           b = vendor.Relu(x)
           d = local.F(x)
-          y = If(c) <then_branch = t () => (u) { u = Det(x) }, else_branch = e () => (v) { v = NonZero(x) }>
+          y = If(c) <then_branch = t () => (u) { u = Det(x) }, else_branch = e () => (v) { v = RegexFullMatch(x) }>
         }
-        <domain: "local", opset_import: ["": 21]> F (x) => (y) { y = Unique(x) }
+        <domain: "local", opset_import: ["": 21]> F (x) => (y) { y = StringSplit(x) }
         <domain: "local", opset_import: ["": 21]> Unused (x) => (y) { y = DFT(x) }"""
     )
-    assert refusal(model).endswith('not supported: "Det", "NonZero", "Unique", "vendor.Relu"')
+    assert refusal(model).endswith('not supported: "Det", "RegexFullMatch", "StringSplit", "vendor.Relu"')
 
 
 @pytest.mark.parametrize(

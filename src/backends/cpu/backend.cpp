@@ -2,10 +2,12 @@
 
 #include "backends/cpu/gemm.hpp"
 #include "backends/cpu/machine.hpp"
+#include "backends/cpu/ordering.hpp"
 #include "backends/cpu/reinterpret.hpp"
 #include "backends/cpu/task.hpp"
 #include "backends/cpu/tile.hpp"
 #include "ops/build.hpp"
+#include "ops/cumulative.hpp"
 #include "ops/kernel_ops.hpp"
 
 namespace plait::detail::cpu {
@@ -19,6 +21,8 @@ std::unique_ptr<Task> make_task(const Step& step, int threads) {
   const std::string_view name = call.op->name;
   if (name == "attention") return make_attention_task(call, threads);
   if (name.starts_with("gru_loop")) return make_gru_task(call, threads);
+  if (Cumulation::is_one(name)) return make_cumulative_task(call, threads);
+  if (name == "top_k_rows" && is_nearly_a_sort(call)) return make_sort_task(call, threads);
   if (name == "reinterpret") return make_reinterpret_task(call);
   if (name.starts_with("hamming")) return make_hamming_task(call, threads);
   if (name.starts_with("max_pool")) return make_max_pool_task(call, threads);
@@ -116,6 +120,7 @@ class CpuBackend final : public Backend {
   bool claims(const Call& call) const override {
     const Node& node = call.node();
     if (node.is("hamming_rows") || node.is("hamming_top_k")) return call.type(0).size() != 0;
+    if (Cumulation::is_claimable(call)) return true;
     if (call.size() == 0 || call.dtype(0) != f32) return false;
     // A single query is two passes of dot products, which packing the keys would only slow.
     if (node.is("attention")) return call.type(1).size() != 0 && call[0].dim(-2).size() > 1;

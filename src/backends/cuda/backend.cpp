@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "backends/cuda/kernel_cache.hpp"
+#include "backends/cuda/ordering.hpp"
 #include "backends/cuda/runner.hpp"
+#include "ops/cumulative.hpp"
 #include "ops/kernel_ops.hpp"
 
 namespace plait::detail::cuda {
@@ -35,6 +37,8 @@ HandKernel find_hand_kernel(std::string_view operation) {
 }
 
 Launches call_launches(const CallStep& call, const StepContext& context) {
+  if (Cumulation::is_one(call.op->name)) return cumulative_launches(call, context);
+  if (call.op->name == "top_k_rows" && is_nearly_a_sort(call)) return sort_launches(call, context);
   const HandKernel kernel = find_hand_kernel(call.op->name);
   if (kernel == nullptr) fail("the CUDA back end has no kernel for {}", call.op->name);
   return kernel(call, context);
@@ -111,7 +115,7 @@ class GpuBackend final : public Backend {
     if (operation == "gru_loop") return has_gru_kernel(call.dtype(1), call.sizes(1), gpu_.hardware());
     if (operation == "gru_loop_gradient")
       return has_gru_kernel(call.dtype(0), call.sizes(0), gpu_.hardware());
-    return find_hand_kernel(operation) != nullptr;
+    return Cumulation::is_claimable(call) || find_hand_kernel(operation) != nullptr;
   }
 
   std::optional<Tensors> rewrite(const Call& call,

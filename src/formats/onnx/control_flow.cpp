@@ -1,90 +1,98 @@
-// Branches and loops whose course is known at import are built in place.
+// If, Loop and Scan. A branch whose condition is known at import is built in place.
+#include "plait/ops/control_flow.hpp"
+
 #include "formats/onnx/operators.hpp"
+#include "ops/bodies.hpp"
 
 namespace plait::detail::onnx {
 namespace {
 
-bool is_true(const Op& op, const Tensor& condition) {
-  return op.require_known(condition, "the condition").item<bool>();
-}
-
-/// Where the condition is data, both branches run and it picks between their results.
 Tensors translate_if(const Op& op) {
   op.ignore({"then_branch", "else_branch"});
-  if (op.known(op[0])) return op.call(is_true(op, op[0]) ? "then_branch" : "else_branch", {});
-  Tensors results = op.call("then_branch", {});
-  const std::vector<Tensor> others = op.call("else_branch", {});
-  if (others.size() != results.size()) fail("the branches give different numbers of outputs");
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    if (results[i].shape() != others[i].shape() || contains(others[i].shape(), Dim())) {
-      fail("the condition depends on the feeds, so the branches must give one shape, but give {} and {}",
-           results[i], others[i]);
-    }
-    results[i] = where(op[0].reshape(Dims()), results[i], others[i]);
-  }
-  return results;
+  if (const std::optional<Array> condition = op.known(op[0]))
+    return op.call(condition->item<bool>() ? "then_branch" : "else_branch", {});
+  return if_else(
+      op[0], [&] { return op.call("then_branch", {}); }, [&] { return op.call("else_branch", {}); });
 }
 
-/// The state of a loop, and what each step has given besides.
-struct Unrolled {
-  std::vector<Tensor> state;
-  std::vector<std::vector<Tensor>> collected = {};
-
-  void add_step(const std::vector<Tensor>& results) {
-    if (results.size() < state.size()) fail("the body has too few outputs");
-    state = part(results, 0, std::ssize(state));
-    collected.resize(results.size() - state.size());
-    for (std::size_t i = 0; i < collected.size(); ++i) collected[i].push_back(results[state.size() + i]);
+/// ONNX lets a state change its shape from trip to trip. So the body is built again, with the lengths that it
+/// changed left open, until it changes no more.
+TensorList loop_with_open_states(const Op& op, Loop loop,
+                                 const std::function<Loop::Outcome(const Loop::Trip&)>& body) {
+  const GraphRef graph = Access::graph(op.graph());
+  loop.state_types = types_in(values_in(loop.states));
+  while (true) {
+    Tracer tracer(graph);
+    const Loop::Outcome outcome = body(loop.parameters(tracer));
+    bool is_settled = true;
+    for (std::size_t i = 0; i < loop.states.size(); ++i) {
+      Dims& shape = loop.state_types[i].shape;
+      for (int axis = 0; axis < std::min<int64_t>(std::ssize(shape), outcome.states[i].rank()); ++axis) {
+        if (shape[axis] == Dim() || shape[axis] == outcome.states[i].dim(axis)) continue;
+        shape[axis] = Dim();
+        is_settled = false;
+      }
+    }
+    if (is_settled) return part(add_with_bodies(graph, loop.lifted(tracer, outcome)), 1);
   }
-};
+}
+
+/// The results from `first` on are the states, and then what is stacked.
+Loop::Outcome outcome_of(const TensorList& results, int64_t first, const Loop::Trip& trip) {
+  const int64_t end = first + std::ssize(trip.states);
+  if (std::ssize(results) < end) fail("the body has too few outputs");
+  return {part(results, first, end), first > 0 ? results[0] : Tensor(), part(results, end)};
+}
 
 Tensors translate_loop(const Op& op) {
-  op.ignore({"body"});
   if (!op.has(0) && !op.has(1)) fail("the loop never ends");
-  const int64_t count = op.has(0) ? op.require_known(op[0], "the trip count").item<int64_t>()
-                                  : std::numeric_limits<int64_t>::max();
-  Unrolled loop{joined(std::vector{op.has(1) ? op[1] : op.graph().full({}, true, boolean)}, op.operands(2))};
-  for (int64_t step = 0; step < count && (!op.has(1) || is_true(op, loop.state[0])); ++step)
-    loop.add_step(op.call("body", joined(std::vector{op.graph().full({}, step, i64)}, loop.state)));
-  Tensors results = part(loop.state, 1);
-  for (const std::vector<Tensor>& steps : loop.collected) results.push_back(stack(steps));
+  const Loop loop{.count = op.optional(0), .condition = op.optional(1), .states = op.operands(2)};
+  return loop_with_open_states(op, loop, [&](const Loop::Trip& trip) {
+    const Tensor is_running = op.graph().full({}, true, boolean);
+    return outcome_of(op.call("body", joined(TensorList{trip.index, is_running}, trip.states)), 1, trip);
+  });
+}
+
+int64_t setting(const Op& op, std::string_view name, std::size_t position) {
+  const Ints values = op.ints(name, Ints());
+  return position < values.size() ? values[position] : 0;
+}
+
+Tensor directed(const Op& op, const Tensor& x, std::string_view directions, std::size_t position) {
+  return setting(op, directions, position) != 0 ? x.slice(0, {.step = -1}) : x;
+}
+
+/// `operands` are the states, and then `count` sequences.
+TensorList scan_body(const Op& op, const TensorList& operands, int64_t count) {
+  const int64_t states = std::ssize(operands) - count;
+  Loop loop{.states = part(operands, 0, states), .sequences = part(operands, states)};
+  for (std::size_t i = 0; Tensor & x : loop.sequences) {
+    const int axis = normalize_axis(setting(op, "scan_input_axes", i), x.rank());
+    x = x.permute(joined(Ints{axis}, sequence(0, axis), sequence(axis + 1, x.rank())));
+    x = directed(op, x, op.opset() < 9 ? "directions" : "scan_input_directions", i++);
+  }
+  TensorList results = loop_with_open_states(op, loop, [&](const Loop::Trip& trip) {
+    return outcome_of(op.call("body", joined(trip.states, trip.items)), 0, trip);
+  });
+  op.ignore({"scan_output_axes", "scan_output_directions"});
+  for (std::size_t i = 0; states + i < results.size(); ++i) {
+    Tensor& y = results[states + i];
+    const int axis = normalize_axis(setting(op, "scan_output_axes", i), y.rank());
+    y = directed(op, y, "scan_output_directions", i)
+            .permute(joined(sequence(1, axis + 1), Ints{0}, sequence(axis + 1, y.rank())));
+  }
   return results;
 }
 
+/// Before opset 9 every operand has a batch axis, and the first, which is not supported, holds lengths.
 Tensors translate_scan(const Op& op) {
-  if (op.opset() < 9) fail("the form with a batch axis, from before opset 9, is not supported");
-  const std::vector<Tensor> operands = op.operands();
+  const TensorList operands = op.operands(op.opset() < 9 ? 1 : 0);
   const int64_t count = op.integer("num_scan_inputs");
-  if (count < 1 || count > op.size()) fail("num_scan_inputs cannot be {}", count);
-  const auto setting = [&](std::string_view name, std::size_t position) {
-    const Ints values = op.ints(name, Ints());
-    return position < values.size() ? values[position] : 0;
-  };
-  const auto directed = [&](const Tensor& x, std::string_view directions, std::size_t position) {
-    return setting(directions, position) != 0 ? x.slice(0, {.step = -1}) : x;
-  };
-
-  std::vector<Tensor> sequences = part(operands, op.size() - count);
-  for (std::size_t i = 0; Tensor & x : sequences) {
-    const int axis = normalize_axis(setting("scan_input_axes", i), x.rank());
-    x = x.permute(joined(Ints{axis}, sequence(0, axis), sequence(axis + 1, x.rank())));
-    x = directed(x, "scan_input_directions", i++);
-    if (x.dim(0).size() < 1 || x.dim(0) != sequences[0].dim(0))
-      fail("the scanned axes must have one known length that is not 0");
-  }
-  Unrolled scan{part(operands, 0, op.size() - count)};
-  for (int64_t step = 0; step < sequences[0].dim(0).size(); ++step) {
-    std::vector<Tensor> arguments = scan.state;
-    for (const Tensor& x : sequences) arguments.push_back(x[step]);
-    scan.add_step(op.call("body", arguments));
-  }
-  op.ignore({"scan_output_axes", "scan_output_directions"});
-  Tensors results = scan.state;
-  for (std::size_t i = 0; std::vector<Tensor> & steps : scan.collected) {
-    if (setting("scan_output_directions", i) != 0) std::ranges::reverse(steps);
-    results.push_back(stack(steps, setting("scan_output_axes", i++)));
-  }
-  return results;
+  if (count < 1 || count > std::ssize(operands)) fail("num_scan_inputs cannot be {}", count);
+  if (op.opset() >= 9) return scan_body(op, operands, count);
+  return scan({}, operands, [&](const TensorList& /*state*/, const TensorList& items) {
+    return scan_body(op, items, count);
+  });
 }
 
 }  // namespace

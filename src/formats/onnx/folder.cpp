@@ -61,7 +61,7 @@ void Folder::study_new_nodes() {
   while (is_known_.size() < graph_->nodes.size()) {
     Node& node = graph_->nodes[is_known_.size()];
     const auto is_known = [&](const Value& input) -> bool { return is_known_[input.node->id]; };
-    is_known_.push_back(!is_one_of(node, {"input", "variable"}) &&
+    is_known_.push_back(!is_one_of(node, {"input", "variable", "placeholder", "if", "loop"}) &&
                         std::ranges::all_of(node.inputs, is_known));
     if (node.is("constant")) values_[{&node}] = node.attributes.array();
     if (node.inputs.empty() || !is_short_list(node.results[0])) continue;

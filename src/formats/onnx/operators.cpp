@@ -19,7 +19,8 @@ const Operator* find_operator(const NodeProto& node) {
     for (const auto family :
          {attention_operators, control_flow_operators, convolution_operators, elementwise_operators,
           indexing_operators, linear_algebra_operators, normalization_operators, quantization_operators,
-          recurrent_operators, reduction_operators, resampling_operators, shape_operators}) {
+          recurrent_operators, reduction_operators, resampling_operators, selection_operators,
+          shape_operators}) {
       for (const Operator& entry : family()) table->emplace(entry.name, entry);
     }
     return table;

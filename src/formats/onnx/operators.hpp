@@ -90,6 +90,7 @@ Operators quantization_operators();
 Operators recurrent_operators();
 Operators reduction_operators();
 Operators resampling_operators();
+Operators selection_operators();
 Operators shape_operators();
 
 /// The convolution that a node's attributes describe.

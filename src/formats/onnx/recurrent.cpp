@@ -1,5 +1,6 @@
-// GRU is one of Plait's own operations. RNN and LSTM are unrolled, so their number of steps must be known.
+// RNN, GRU and LSTM.
 #include "formats/onnx/operators.hpp"
+#include "plait/ops/lstm.hpp"
 
 namespace plait::detail::onnx {
 namespace {
@@ -40,106 +41,88 @@ struct Recurrence {
   }
 
   Tensor swapped(const Tensor& x) const { return is_batch_first ? x.transpose(0, 1) : x; }
-  /// From `[T, D, N, H]`.
-  Tensor output(const Tensor& y) const { return is_batch_first ? y.permute({2, 0, 1, 3}) : y; }
 
-  Tensor activate(int which, const Tensor& x) const {
-    switch (activations[which]) {
-      case Gate::relu: return x.relu();
-      case Gate::tanh: return x.tanh();
-      case Gate::sigmoid: return x.sigmoid();
-      default: return (x * 0.2 + 0.5).clamp(0, 1);
-    }
+  /// The initial state at that input, as `[N, D * H]`.
+  Tensor initial(const Op& op, int input) const {
+    return op.has(input) ? swapped(op[input]).transpose(0, 1).flatten(1) : Tensor();
+  }
+
+  template <class Options>
+  Options options(const Op& op, const Tensor& input_weight) const {
+    return {.input_weight = input_weight.flatten(0, 1),
+            .init_state = initial(op, 5),
+            .lengths = op.optional(4),
+            .reverse = is_reverse,
+            .bidirectional = directions == 2};
+  }
+
+  Tensor recurrent(const Tensor& weight) const { return directions == 2 ? weight : weight[0]; }
+
+  /// The output and the last states, with an axis for the directions.
+  Tensors results(const Op& op, const Tensor& output, const std::vector<Tensor>& last_states) const {
+    const auto by_direction = [&](const Tensor& x) {
+      return op.reshape(x, {op.lengths(x, 0, -1), directions, op[2].dim(2).size()}).transpose(-3, -2);
+    };
+    Tensors all = is_batch_first ? by_direction(output).permute({2, 0, 1, 3}) : by_direction(output);
+    // A sequence with no steps ends in zeros, not in its first state.
+    for (const Tensor& last : last_states)
+      all.push_back(swapped(by_direction(op.has(4) ? where(op[4].expand_dims(1) > 0, last, 0) : last)));
+    return all;
   }
 };
 
+/// The input's bias and the state's, added.
+Tensor summed_biases(const Op& op) {
+  const std::vector<Tensor> halves = op[3].chunk(2, 1);
+  return halves[0] + halves[1];
+}
+
 Tensors translate_gru(const Op& op) {
   const Recurrence form(op, {Gate::sigmoid, Gate::tanh});
-  const int64_t units = op[2].dim(2).size();
-  GruOptions options{.input_weight = op[1].flatten(0, 1),
-                     .init_state = op.has(5) ? form.swapped(op[5]).transpose(0, 1).flatten(1) : Tensor(),
-                     .lengths = op.optional(4),
-                     .reverse = form.is_reverse,
-                     .bidirectional = form.directions == 2,
-                     .reset_after = op.flag("linear_before_reset"),
-                     .update_activation = form.activations[0],
-                     .reset_activation = form.activations[0],
-                     .output_activation = form.activations[1]};
+  auto options = form.options<GruOptions>(op, op[1]);
+  options.reset_after = op.flag("linear_before_reset");
+  options.update_activation = options.reset_activation = form.activations[0];
+  options.output_activation = form.activations[1];
   if (op.has(3)) {
     const std::vector<Tensor> biases = op[3].chunk(6, 1);
     const Tensor last = options.reset_after ? biases[2] : biases[2] + biases[5];
     options.bias = concat({biases[0] + biases[3], biases[1] + biases[4], last}, 1).flatten();
     if (options.reset_after) options.secondary_bias = biases[5].flatten();
   }
-  const GruResult result = gru(form.source, options.bidirectional ? op[2] : op[2][0], options);
-  const auto by_direction = [&](const Tensor& x) {
-    return op.reshape(x, {op.lengths(x, 0, -1), form.directions, units}).transpose(-3, -2);
-  };
-  // A sequence with no steps ends in zeros, not in its first state.
-  const Tensor last = op.has(4) ? where(op[4].expand_dims(1) > 0, result.last_state, 0) : result.last_state;
-  return {form.output(by_direction(result.output)), form.swapped(by_direction(last))};
-}
-
-/// Gives the next states, of which the first is the output, from the sum of both projections.
-using Cell = std::function<std::vector<Tensor>(int64_t direction, const Tensor& gates,
-                                               const std::vector<Tensor>& states)>;
-
-Tensors unroll(const Op& op, const Recurrence& form, int state_count, const Cell& cell) {
-  constexpr int64_t max_steps = 4096;
-  const int64_t steps = form.source.dim(0).size();
-  if (steps < 1 || steps > max_steps)
-    fail("the number of steps must be known and from 1 to {}, but the input is {}", max_steps, op[0]);
-  const Tensor nothing = op.expand(op.graph().full({}, 0, form.source.dtype()),
-                                   op.list({op.length(form.source, 1), op.length(op[2], 2)}));
-  // The output and the last states, each by direction.
-  std::vector<std::vector<Tensor>> results(1 + state_count);
-  for (int64_t direction = 0; direction < form.directions; ++direction) {
-    Tensor projected = matmul(form.source, op[1][direction].transpose());
-    if (op.has(3)) projected = projected + op[3][direction].reshape({2, -1}).sum(0);
-    const Tensor recurrent = op[2][direction].transpose();
-    std::vector<Tensor> states(state_count, nothing);
-    for (int i = 0; i < state_count; ++i) {
-      if (op.has(5 + i)) states[i] = form.swapped(op[5 + i])[direction];
-    }
-    const auto before_end = [&](int64_t step, const Tensor& value, const Tensor& otherwise) {
-      return op.has(4) ? where(op[4].expand_dims(1) > step, value, otherwise) : value;
-    };
-    std::vector<Tensor> outputs(steps);
-    for (int64_t count = 0; count < steps; ++count) {
-      const int64_t step = form.is_reverse || direction == 1 ? steps - 1 - count : count;
-      const std::vector<Tensor> next =
-          cell(direction, projected[step] + matmul(states[0], recurrent), states);
-      outputs[step] = before_end(step, next[0], nothing);
-      for (int i = 0; i < state_count; ++i) states[i] = before_end(step, next[i], states[i]);
-    }
-    results[0].push_back(stack(outputs));
-    for (int i = 0; i < state_count; ++i) results[1 + i].push_back(before_end(0, states[i], nothing));
-  }
-  Tensors outputs = form.output(stack(results[0], 1));
-  for (int i = 0; i < state_count; ++i) outputs.push_back(form.swapped(stack(results[1 + i])));
-  return outputs;
+  const GruResult result = gru(form.source, form.recurrent(op[2]), options);
+  return form.results(op, result.output, {result.last_state});
 }
 
 Tensors translate_rnn(const Op& op) {
   const Recurrence form(op, {Gate::tanh});
-  return unroll(op, form, 1, [&](int64_t, const Tensor& gates, const std::vector<Tensor>&) {
-    return std::vector{form.activate(0, gates)};
-  });
+  auto options = form.options<RnnOptions>(op, op[1]);
+  options.activation = form.activations[0];
+  if (op.has(3)) options.bias = summed_biases(op).flatten();
+  const RnnResult result = rnn(form.source, form.recurrent(op[2]), options);
+  return form.results(op, result.output, {result.last_state});
 }
 
-/// The gates are in the order input, output, forget, cell.
+/// From ONNX's order of gates, which is input, output, forget, cell.
+Tensor output_gate_last(const Tensor& x) {
+  const std::vector<Tensor> gates = x.chunk(4, 1);
+  return concat({gates[0], gates[2], gates[3], gates[1]}, 1);
+}
+
 Tensors translate_lstm(const Op& op) {
   const Recurrence form(op, {Gate::sigmoid, Gate::tanh, Gate::tanh});
   if (op.flag("input_forget")) fail("input_forget is not supported");
-  return unroll(op, form, 2, [&](int64_t direction, const Tensor& gates, const std::vector<Tensor>& states) {
-    const std::vector<Tensor> parts = gates.chunk(4, 1);
-    const auto gate = [&](int which, const Tensor& cell) {
-      return form.activate(0,
-                           op.has(7) ? parts[which] + op[7][direction].chunk(3)[which] * cell : parts[which]);
-    };
-    const Tensor cell = gate(2, states[1]) * states[1] + gate(0, states[1]) * form.activate(1, parts[3]);
-    return std::vector{gate(1, cell) * form.activate(2, cell), cell};
-  });
+  auto options = form.options<LstmOptions>(op, output_gate_last(op[1]));
+  options.init_cell = form.initial(op, 6);
+  options.input_activation = options.forget_activation = options.output_activation = form.activations[0];
+  options.cell_activation = form.activations[1];
+  options.activation = form.activations[2];
+  if (op.has(3)) options.bias = output_gate_last(summed_biases(op)).flatten();
+  if (op.has(7)) {
+    const Tensor none_for_the_cell = op[7].pad(PadMode::zero, {0, 0}, {0, op[2].dim(2).size()});
+    options.peephole = output_gate_last(none_for_the_cell).flatten();
+  }
+  const LstmResult result = lstm(form.source, form.recurrent(output_gate_last(op[2])), options);
+  return form.results(op, result.output, {result.last_state, result.last_cell});
 }
 
 }  // namespace

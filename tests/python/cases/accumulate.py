@@ -43,10 +43,17 @@ def transcendental():
     )
 
 
+def identity_of(ufunc, dtype):
+    if ufunc.identity is not None:
+        return ufunc.identity
+    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return high if ufunc is np.minimum else low
+
+
 def running(ufunc, x, axis, exclusive=False, reverse=False):
     x = np.moveaxis(np.flip(x, axis) if reverse else x, axis, 0)
     if exclusive:
-        x = np.concatenate([np.full_like(x[:1], ufunc.identity), x[:-1]])
+        x = np.concatenate([np.full_like(x[:1], identity_of(ufunc, x.dtype)), x[:-1]])
     totals = np.moveaxis(ufunc.accumulate(x, dtype=x.dtype), 0, axis)
     return np.flip(totals, axis) if reverse else totals
 

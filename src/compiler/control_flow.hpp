@@ -1,0 +1,21 @@
+#pragma once
+
+#include "compiler/passes.hpp"
+
+// What the passes do with the operations of `ops/bodies.hpp`.
+namespace plait::detail {
+
+/// Whether it is an "if" or a "loop".
+inline bool is_control_flow(const Node& node) { return node.is("if") || node.is("loop"); }
+
+/// The gradients of those operands that are `wanted`. The backward pass runs each body again.
+std::vector<Tensor> control_flow_gradient(const Backward& node, const std::vector<bool>& wanted);
+
+/// The same as a "branch" or a "repeat" with lowered bodies, in a graph that lowers what is added to it. Work
+/// on weights moves out of the bodies, and so does whatever is the same on every trip of a loop.
+Tensors lower_control_flow(const Call& call, const std::vector<bool>& is_weight);
+
+/// The programs of a "branch" or a "repeat". A loop's program has no outputs: it overwrites its inputs.
+std::vector<std::shared_ptr<const Program>> schedule_bodies(const Node& node, const Target& target);
+
+}  // namespace plait::detail

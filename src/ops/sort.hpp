@@ -1,0 +1,13 @@
+#pragma once
+
+#include "ops/build.hpp"
+#include "plait/ops/sort.hpp"
+
+namespace plait::detail {
+
+OpTable sort_ops();
+
+/// `sort` and `argsort` along the last axis.
+ValuesAndIndices sorted(const Tensor& x, bool descending = false);
+
+}  // namespace plait::detail

@@ -1,0 +1,184 @@
+#include "runtime/control_flow.hpp"
+
+#include <algorithm>
+#include <deque>
+
+namespace plait::detail {
+namespace {
+
+using Addresses = std::span<std::byte* const>;
+
+bool has_bodies(const Step& step) {
+  const auto* call = std::get_if<CallStep>(&step.work);
+  return call != nullptr && !call->bodies.empty();
+}
+
+struct Body {
+  Body(const Program& body, WeightStore& weights) : program(body), loaded(load_program(body, weights)) {
+    for (const Array& constant : body.constants) constants.push_back(weights.share(constant));
+  }
+
+  const Program& program;
+  std::unique_ptr<LoadedProgram> loaded;
+  std::vector<std::shared_ptr<Constant>> constants;
+};
+
+/// Runs a body on the memory of its step. Its arena is the step's scratch.
+class BodyRunner {
+ public:
+  explicit BodyRunner(const Body& body)
+      : buffers_(body.program.buffers), runner_(body.loaded->make_runner()), addresses_(buffers_.size()) {
+    for (std::size_t i = 0; i < buffers_.size(); ++i) {
+      if (buffers_[i].role == Buffer::Role::constant)
+        addresses_[i] = body.constants[buffers_[i].index]->address();
+    }
+  }
+
+  /// The body's first `states` inputs are the step's outputs, and the rest follow the step's first operand.
+  void point_at(const Step& step, int states, Addresses outer) {
+    const auto& call = std::get<CallStep>(step.work);
+    std::byte* const scratch = step.scratch >= 0 ? outer[step.scratch] : nullptr;
+    for (std::size_t i = 0; i < buffers_.size(); ++i) {
+      const Buffer& buffer = buffers_[i];
+      if (buffer.role == Buffer::Role::arena) {
+        addresses_[i] = scratch + buffer.arena_offset;
+      } else if (buffer.role != Buffer::Role::constant) {
+        const bool is_result = buffer.role == Buffer::Role::output || buffer.index < states;
+        addresses_[i] =
+            outer[(is_result ? call.outputs[buffer.index] : call.inputs[1 + buffer.index]).buffer];
+      }
+    }
+  }
+
+  void run() { runner_->run(addresses_); }
+
+ private:
+  const std::vector<Buffer>& buffers_;
+  std::unique_ptr<Runner> runner_;
+  std::vector<std::byte*> addresses_;
+};
+
+/// A "branch" or a "repeat": see `ops/bodies.hpp`.
+class ControlRunner final : public Runner {
+ public:
+  ControlRunner(const Step& step, const std::deque<Body>& bodies, DeviceDriver& driver)
+      : step_(step), call_(std::get<CallStep>(step.work)), driver_(driver) {
+    for (const Body& body : bodies) bodies_.emplace_back(body);
+  }
+
+  void run(Addresses addresses) override {
+    call_.op->name == "branch" ? branch(addresses) : repeat(addresses);
+  }
+
+ private:
+  template <class T>
+  T read(const BufferView& view, Addresses addresses) const {
+    T value = {};
+    driver_.copy_bytes(reinterpret_cast<std::byte*>(&value), addresses[view.buffer], sizeof value);
+    return value;
+  }
+
+  void branch(Addresses addresses) {
+    BodyRunner& body = bodies_[read<std::uint8_t>(call_.inputs[0], addresses) != 0 ? 0 : 1];
+    body.point_at(step_, 0, addresses);
+    body.run();
+  }
+
+  /// The states live in the step's outputs, where the body overwrites them, so every trip has the same
+  /// addresses.
+  void repeat(Addresses addresses) {
+    const std::vector<BufferView>& states = call_.outputs;
+    for (std::size_t i = 0; i < states.size(); ++i) {
+      const int first = call_.inputs[1 + i].buffer;
+      const std::size_t bytes = states[i].window.size() * size_of(states[i].dtype);
+      if (first >= 0 && bytes != 0) driver_.copy_bytes(addresses[states[i].buffer], addresses[first], bytes);
+    }
+    const int64_t count = call_.attributes.has("trips") ? call_.attributes.integer("trips")
+                          : call_.inputs[0].buffer >= 0 ? read<int64_t>(call_.inputs[0], addresses)
+                                                        : std::numeric_limits<int64_t>::max();
+    const BufferView* condition = call_.attributes.flag("tests") ? &states[states.size() - 2] : nullptr;
+    bodies_[0].point_at(step_, static_cast<int>(states.size()), addresses);
+    // Between trips the device is idle and the step counts as fallible, so a run may be abandoned there.
+    for (int64_t trip = 0; trip < count; ++trip) {
+      if (condition != nullptr && read<std::uint8_t>(*condition, addresses) == 0) break;
+      bodies_[0].run();
+    }
+  }
+
+  const Step& step_;
+  const CallStep& call_;
+  DeviceDriver& driver_;
+  std::vector<BodyRunner> bodies_;
+};
+
+class LoadedControl final : public LoadedProgram {
+ public:
+  LoadedControl(const Step& step, WeightStore& weights)
+      : step_(step), driver_(weights.processor()->driver()) {
+    for (const auto& body : std::get<CallStep>(step.work).bodies) bodies_.emplace_back(*body, weights);
+  }
+
+  std::unique_ptr<Runner> make_runner() const override {
+    return std::make_unique<ControlRunner>(step_, bodies_, driver_);
+  }
+
+ private:
+  const Step& step_;
+  DeviceDriver& driver_;
+  std::deque<Body> bodies_;
+};
+
+struct SequenceRunner final : Runner {
+  void run(Addresses addresses) override {
+    for (const std::unique_ptr<Runner>& piece : pieces) piece->run(addresses);
+  }
+
+  std::vector<std::unique_ptr<Runner>> pieces;
+};
+
+class LoadedSequence final : public LoadedProgram {
+ public:
+  LoadedSequence(const Program& program, WeightStore& weights) {
+    const int count = static_cast<int>(program.steps.size());
+    for (int first = 0, last = 0; first < count; first = last + 1) {
+      for (last = first; last < count && !has_bodies(program.steps[last]);) ++last;
+      if (first < last)
+        pieces_.push_back(
+            weights.processor()->backend->load(stretches_.emplace_back(excerpt(program, first, last))));
+      if (last < count) pieces_.push_back(std::make_unique<LoadedControl>(program.steps[last], weights));
+    }
+  }
+
+  std::unique_ptr<Runner> make_runner() const override {
+    auto runner = std::make_unique<SequenceRunner>();
+    for (const std::unique_ptr<LoadedProgram>& piece : pieces_)
+      runner->pieces.push_back(piece->make_runner());
+    return runner;
+  }
+
+ private:
+  std::deque<Program> stretches_;
+  std::vector<std::unique_ptr<LoadedProgram>> pieces_;
+};
+
+}  // namespace
+
+std::unique_ptr<LoadedProgram> load_program(const Program& program, WeightStore& weights) {
+  if (std::ranges::none_of(program.steps, has_bodies)) return weights.processor()->backend->load(program);
+  return std::make_unique<LoadedSequence>(program, weights);
+}
+
+Program excerpt(const Program& program, int first, int last) {
+  Program piece{.buffers = program.buffers,
+                .steps = {program.steps.begin() + first, program.steps.begin() + last},
+                .variables = program.variables,
+                .constants = program.constants};
+  if (std::ranges::any_of(piece.steps, &Step::can_fail)) piece.checks = program.checks;
+  for (Step& step : piece.steps) {
+    std::erase_if(step.after, [&](int earlier) { return earlier < first; });
+    for (int& earlier : step.after) earlier -= first;
+  }
+  return piece;
+}
+
+}  // namespace plait::detail

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "runtime/weights.hpp"
+
+namespace plait::detail {
+
+/// `Backend::load` for a program that may hold branches and loops. The back end gets the stretches between
+/// them, and their bodies, as programs of their own; the host steers.
+std::unique_ptr<LoadedProgram> load_program(const Program& program, WeightStore& weights);
+
+/// The steps from `first` up to `last`, on the same buffers.
+Program excerpt(const Program& program, int first, int last);
+
+}  // namespace plait::detail
