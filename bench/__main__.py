@@ -14,6 +14,7 @@ from . import models, overhead, report
 from .compare import compare, compare_fresh
 from .engines import ENGINES, SWEEP_ENGINES
 from .floors import Floors
+from .ranks import compare_ranks
 from .rows import ROWS, TINY, Row, make_data
 from .sweeps import sweep
 from .worker import Worker, WorkerError, ask_all, precompile
@@ -38,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
         action="store_true",
         help="time random shapes instead of the table, and list the worst first",
     )
+    add("--ranks", type=int, metavar="N", help="time data-parallel training on N ranks instead of the table")
     add("--seed", type=int, default=0, help="of the sweep (default 0)")
     add("--cases", type=int, default=4, metavar="N", help="of each family in the sweep (default 4)")
     add(
@@ -68,6 +70,10 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--size takes NAME=N")
     if not 1 <= options.threads <= len(os.sched_getaffinity(0)):
         parser.error(f"--threads must be from 1 to {len(os.sched_getaffinity(0))}")
+    if options.ranks is not None and not (
+        options.device == "cpu" and 2 <= options.ranks <= len(os.sched_getaffinity(0))
+    ):
+        parser.error("--ranks must be from 2 to the number of cores, on the CPU")
     sizes = {name: int(value) for name, value in (size.split("=") for size in options.size)}
     rows = sweep(options.device, options.seed, options.cases) if options.sweep else ROWS[options.device]
     options.rows = [
@@ -207,10 +213,12 @@ def main() -> int:
     if options.plans:
         print_plans(options)
         return 0
-    if options.device == "cpu":
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
     # For the processes that this one starts.
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    if options.ranks:
+        return compare_ranks(options.ranks, options.engines, 3 if options.quick else 7, options.output)
+    if options.device == "cpu":
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
     session = Session(options)
     try:
         with ThreadPoolExecutor(1) as background:

@@ -19,9 +19,16 @@ set_source_files_properties(fashion_mnist/options.cpp PROPERTIES COMPILE_OPTIONS
 
 set(debian_dataset /usr/share/datasets/fashion-mnist)
 if(EXISTS ${debian_dataset})
-  add_test(NAME example.fashion_mnist COMMAND fashion_mnist --data ${debian_dataset} --model mlp)
-  set_tests_properties(example.fashion_mnist PROPERTIES PASS_REGULAR_EXPRESSION
-                       "test accuracy 0\\.(8[7-9]|9).*search precision 0\\.[89].*wrote")
+  set(demo $<TARGET_FILE:fashion_mnist> --data ${debian_dataset} --model mlp)
+  set(good_result "test accuracy 0\\.(8[7-9]|9).*search precision 0\\.[89].*wrote")
+  add_test(NAME example.fashion_mnist COMMAND ${demo})
+  set_tests_properties(example.fashion_mnist PROPERTIES PASS_REGULAR_EXPRESSION ${good_result})
+  find_program(PLAIT_MPIRUN mpirun.openmpi)
+  if(PLAIT_MPIRUN)
+    add_test(NAME example.fashion_mnist_ranks
+             COMMAND ${PLAIT_MPIRUN} -n 2 --allow-run-as-root --oversubscribe ${demo} --threads 1 --picture ranks.png)
+    set_tests_properties(example.fashion_mnist_ranks PROPERTIES PASS_REGULAR_EXPRESSION "2 ranks.*${good_result}")
+  endif()
 endif()
 
 # It needs a model and data, which tests/python/test_model_examples.py makes.

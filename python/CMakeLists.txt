@@ -25,7 +25,7 @@ target_compile_definitions(plait_python_core PRIVATE PLAIT_VERSION="${PROJECT_VE
 target_link_libraries(plait_python_core PRIVATE plait::plait)
 target_link_options(plait_python_core PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections)
 
-set(stubs ${package}/__init__.pyi ${package}/nn.pyi ${package}/onnx.pyi ${package}/optim.pyi)
+set(stubs ${package}/__init__.pyi ${package}/distributed.pyi ${package}/nn.pyi ${package}/onnx.pyi ${package}/optim.pyi)
 nanobind_add_stub(plait_python MODULE plait RECURSIVE OUTPUT ${stubs} PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR}
                   PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/stubs.pattern DEPENDS plait_python_core)
 

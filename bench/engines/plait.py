@@ -37,7 +37,7 @@ class Builder:
 
     def train(self, logits: Tensor) -> list[Tensor]:
         loss = plait.softmax_cross_entropy(logits, self.input("labels")).mean()
-        self.updates = plait.optim.Adam(learning_rate=TRAINING_RATE).minimize(loss)
+        self.updates = plait.optim.Adam(learning_rate=TRAINING_RATE, **self.row.options).minimize(loss)
         return [loss]
 
 

@@ -232,21 +232,27 @@ def train(c: Context, model: Callable[..., Any], memory_format: Any = None) -> S
         yield f"compiled whole step{suffix}", compiled_whole
 
 
+def perceptron(x: Any, w1: Any, b1: Any, w2: Any, b2: Any) -> Any:
+    return functional.linear(functional.linear(x, w1, b1).relu(), w2, b2)
+
+
+def convolutional(x: Any, *p: Any) -> Any:
+    for weight, bias in (p[0:2], p[2:4]):
+        x = functional.max_pool2d(functional.conv2d(x, weight, bias, padding=1).relu(), 2)
+    return functional.linear(x.flatten(1), *p[4:])
+
+
+CLASSIFIERS: dict[str, Callable[..., Any]] = {"mlp": perceptron, "cnn": convolutional}
+
+
 def mlp(c: Context) -> Steps:
-    yield from train(
-        c, lambda x, w1, b1, w2, b2: functional.linear(functional.linear(x, w1, b1).relu(), w2, b2)
-    )
+    yield from train(c, perceptron)
 
 
 def cnn(c: Context) -> Steps:
-    def model(x: Any, *p: Any) -> Any:
-        for weight, bias in (p[0:2], p[2:4]):
-            x = functional.max_pool2d(functional.conv2d(x, weight, bias, padding=1).relu(), 2)
-        return functional.linear(x.flatten(1), *p[4:])
-
-    yield from train(c, model, torch.channels_last)
+    yield from train(c, convolutional, torch.channels_last)
     if c.is_eager:
-        yield from train(c, model)
+        yield from train(c, convolutional)
 
 
 def operation(c: Context) -> Steps:

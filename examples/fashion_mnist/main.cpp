@@ -1,5 +1,6 @@
 // Trains a classifier on Fashion-MNIST, then uses the signs of its features as a 128-bit code of each image
-// and finds every test image's nearest training images by Hamming distance.
+// and finds every test image's nearest training images by Hamming distance. Under mpirun the ranks share
+// each batch, and each searches a part of the training images.
 #include <cmath>
 #include <cstdio>
 #include <numbers>
@@ -49,18 +50,33 @@ double one_cycle(double progress) {
   return progress < 0.3 ? std::lerp(0.04, 1.0, ease(progress / 0.3)) : 1 - ease((progress - 0.3) / 0.7);
 }
 
+struct Part {
+  int64_t first;
+  int64_t count;
+};
+
+/// This rank's share of `total` things.
+Part own_part(int64_t total) {
+  const int64_t ranks = distributed::rank_count();
+  if (total < ranks)
+    throw Error("there are more ranks than the " + std::to_string(total) + " images to share");
+  const int64_t first = total * distributed::rank() / ranks;
+  return {first, total * (distributed::rank() + 1) / ranks - first};
+}
+
 /// The data set stays on the device: a step is fed only the positions of its examples.
 void train(const Graph& graph, const Classifier& model, const Dataset& data, const Options& options) {
   const int64_t batch_size = std::min<int64_t>(128, data.size());
-  const Tensor chosen = graph.input("chosen", i64, {batch_size});
+  const auto [first, count] = own_part(batch_size);
+  const Tensor chosen = graph.input("chosen", i64, {count});
   const Tensor images = gather(graph.input("all_images", u8, data.images.shape()), chosen);
   const Tensor labels = gather(graph.input("all_labels", i64, data.labels.shape()), chosen);
   const Tensor loss = softmax_cross_entropy(model.head(model.encoder(images)), labels).mean();
 
-  const optim::Adam adam;
+  const optim::Adam adam({.data_parallel = distributed::rank_count() > 1});
   const Executable step =
       compile({loss}, {.updates = adam.minimize(loss), .device = options.device, .threads = options.threads});
-  const Array batch = Array::empty({i64, {batch_size}});
+  const Array batch = Array::empty({i64, {count}});
   Binding binding =
       step.bind({.inputs = {{"all_images", data.images}, {"all_labels", data.labels}, {"chosen", batch}}});
 
@@ -74,7 +90,7 @@ void train(const Graph& graph, const Classifier& model, const Dataset& data, con
     for (int64_t i = 0; i < steps; ++i) {
       const double epochs_done = epoch + static_cast<double>(i) / static_cast<double>(steps);
       adam.set_learning_rate(model.peak_rate * one_cycle(epochs_done / options.epochs));
-      std::copy_n(order.begin() + i * batch_size, batch_size, batch.values<int64_t>().begin());
+      std::copy_n(order.begin() + i * batch_size + first, count, batch.values<int64_t>().begin());
       binding.run();
       bar.advance(binding.outputs()[0].item<double>());
     }
@@ -106,12 +122,15 @@ Reading read(const Executable& reader, const Dataset& data) {
   return all;
 }
 
-/// The positions of the `k` nearest codes of `library` for each query. The distances are never stored.
+/// The positions of the `k` nearest codes for each query, in all ranks' parts of the library. The distances
+/// are never stored.
 Array search(const Array& queries, const Array& library, int64_t k, const Options& options) {
   const Graph graph;
   const Tensor distances = hamming_distance(graph.input("queries", u64, queries.shape()),
                                             graph.input("library", u64, library.shape()));
-  return compile({bottom_k(distances, k).indices}, {.device = options.device, .threads = options.threads})
+  const bool is_shared = distributed::rank_count() > 1;
+  const Tensor nearest = (is_shared ? distributed::bottom_k(distances, k) : bottom_k(distances, k)).indices;
+  return compile({nearest}, {.device = options.device, .threads = options.threads})
       .run({{"queries", queries}, {"library", library}})[0];
 }
 
@@ -124,8 +143,19 @@ double share_right(const std::vector<int64_t>& guesses, const Dataset& data) {
   return right / static_cast<double>(guesses.size());
 }
 
-void run(const Options& options) {
+/// Among several ranks, "auto" means a GPU for each, or else the CPU.
+std::string choose_device(const std::string& name) {
+  if (name != "auto" || distributed::rank_count() == 1) return name;
+  const std::vector<Device> all = devices();
+  return std::ssize(all) > distributed::rank_count() ? all[1 + distributed::local_rank()].name() : "cpu";
+}
+
+void run(Options options) {
+  const bool speaks = distributed::rank() == 0;
+  if (!speaks && std::freopen("/dev/null", "w", stdout) == nullptr) throw Error("cannot open /dev/null");
+  options.device = choose_device(options.device);
   const Device device = options.device;
+  if (distributed::rank_count() > 1) std::printf("%d ranks\n", distributed::rank_count());
   std::printf("device %s (%s)\n", device.name().c_str(), device.description().c_str());
   const Dataset training = load_dataset(options.data, "train");
   const Dataset test = load_dataset(options.data, "t10k");
@@ -144,7 +174,9 @@ void run(const Options& options) {
   std::printf("test accuracy %.3f\n", share_right(queries.predictions.to_vector<int64_t>(), test));
   std::fflush(stdout);
 
-  const Reading library = read(reader, training);
+  const auto [first, count] = own_part(training.size());
+  const Slice shard{first, first + count};
+  const Reading library = read(reader, {training.images.slice(0, shard), training.labels.slice(0, shard)});
   const int k = static_cast<int>(std::min<int64_t>(10, training.size()));
   const Stopwatch search_time;
   const Array neighbours = search(queries.codes, library.codes, k, options);
@@ -154,7 +186,7 @@ void run(const Options& options) {
   std::vector<int64_t> found_labels = neighbours.to_vector<int64_t>();
   for (int64_t& found : found_labels) found = training.labels.values<const int64_t>()[found];
   std::printf("search precision %.3f\n", share_right(found_labels, test));
-  draw_neighbours(options.picture, test, training, neighbours);
+  if (speaks) draw_neighbours(options.picture, test, training, neighbours);
   std::printf("wrote %s\n", std::filesystem::absolute(options.picture).c_str());
 }
 

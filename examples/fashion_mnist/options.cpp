@@ -7,6 +7,7 @@ namespace fashion {
 Options parse_options(int argc, char** argv) {
   Options options;
   CLI::App app("Trains a classifier on Fashion-MNIST, then finds similar images by Hamming distance.");
+  app.footer("To share the work among N processes, start it with mpirun, or give ./dev demo --ranks N.");
   app.option_defaults()->always_capture_default();
   app.add_option("--data", options.data, "The folder of the four IDX files, gzipped or not")
       ->type_name("DIR");

@@ -3,11 +3,21 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <cstdlib>
 
 namespace fashion {
+namespace {
+
+/// mpirun always looks like a terminal, so whoever starts it must say when it is not.
+bool can_redraw() {
+  const char* terminal = std::getenv("TERM");  // NOLINT(concurrency-mt-unsafe)
+  return isatty(STDOUT_FILENO) == 1 && terminal != nullptr && std::string_view(terminal) != "dumb";
+}
+
+}  // namespace
 
 ProgressBar::ProgressBar(std::string label, std::int64_t steps)
-    : label_(std::move(label)), steps_(steps), is_terminal_(isatty(STDOUT_FILENO) == 1) {}
+    : label_(std::move(label)), steps_(steps), is_terminal_(can_redraw()) {}
 
 void ProgressBar::advance(double loss) {
   constexpr int width = 30;

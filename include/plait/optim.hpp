@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +13,20 @@ struct OptimizerState;
 }
 
 namespace plait::optim {
+
+/// What happens to the gradients before a step. Every optimiser has these options.
+struct GradientOptions {
+  /// Scales all gradients down together, so that their joint 2-norm is at most this.
+  std::optional<double> max_gradient_norm = {};
+  /// For `f16`: multiplies the loss by this at first, and divides the gradients again, so that small ones do
+  /// not vanish. A step whose gradients overflow is skipped, and halves the scale.
+  std::optional<double> loss_scale = {};
+  /// This many steps in a row without an overflow double the scale.
+  std::int64_t loss_scale_interval = 2000;
+  /// Averages the gradients over the ranks, and gives every rank the parameters of rank 0 when the step is
+  /// built. See plait/distributed.hpp.
+  bool data_parallel = false;
+};
 
 /// Builds the writes of a training step, for `CompileOptions::updates`. Its state is variables of the graph,
 /// which copies of the handle and repeated calls share.
@@ -24,21 +40,29 @@ class Optimizer {
   /// that it depends on.
   std::vector<Tensor> minimize(const Tensor& loss, const std::vector<Tensor>& parameters = {},
                                Site = {}) const;
-  /// One step with gradients of your own, such as clipped ones.
+  /// One step with gradients of your own. With a loss scale, they must be those of `scale_loss(loss)`.
   std::vector<Tensor> apply_gradients(const std::vector<Tensor>& parameters,
                                       const std::vector<Tensor>& gradients, Site = {}) const;
+  /// The loss times the current loss scale, if there is one.
+  Tensor scale_loss(const Tensor& loss, Site = {}) const;
 
+  /// 1 if there is none.
+  double loss_scale() const;
   double learning_rate() const;
   /// Takes effect in the next run, with no new compilation.
   void set_learning_rate(double learning_rate) const;
 
  protected:
-  Optimizer(std::string name, double learning_rate);
+  Optimizer(std::string name, double learning_rate, const GradientOptions& options = {});
 
   /// The writes of one step. `learning_rate` is an `f64` scalar.
   virtual std::vector<Tensor> step(const std::vector<Tensor>& parameters,
                                    const std::vector<Tensor>& gradients,
                                    const Tensor& learning_rate) const = 0;
+  /// The parameter in `f32` or `f64`. For a 16-bit one, with the bits that earlier writes rounded away.
+  Tensor working_value(const Tensor& parameter) const;
+  /// The writes that give a parameter or a state its next value, unless the step is skipped.
+  std::vector<Tensor> write(const Tensor& variable, const Tensor& value) const;
   /// This optimiser's state `name` for `parameter`, created from `initial` on first use.
   Tensor state(const Tensor& parameter, const std::string& name, const Array& initial) const;
   /// For each parameter, an `f64` variable that starts at 0. Those that are first seen together share one.
@@ -58,6 +82,11 @@ struct AdamOptions {
   bool amsgrad = false;
   /// Shrinks the parameters by `learning_rate * weight_decay` instead, as AdamW does.
   bool decoupled_weight_decay = false;
+  /// These four are those of `GradientOptions`.
+  std::optional<double> max_gradient_norm = {};
+  std::optional<double> loss_scale = {};
+  std::int64_t loss_scale_interval = 2000;
+  bool data_parallel = false;
 };
 
 /// Adam as in `torch.optim.Adam`. Its moments are `f32` whatever the parameter's type.
@@ -78,6 +107,11 @@ struct SgdOptions {
   double momentum = 0;
   double weight_decay = 0;
   bool nesterov = false;
+  /// These four are those of `GradientOptions`.
+  std::optional<double> max_gradient_norm = {};
+  std::optional<double> loss_scale = {};
+  std::int64_t loss_scale_interval = 2000;
+  bool data_parallel = false;
 };
 
 /// Gradient descent as in `torch.optim.SGD`.
@@ -91,6 +125,33 @@ class Sgd : public Optimizer {
 
  private:
   SgdOptions options_;
+};
+
+struct LambOptions {
+  double learning_rate = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-6;
+  double weight_decay = 0;
+  /// These four are those of `GradientOptions`.
+  std::optional<double> max_gradient_norm = {};
+  std::optional<double> loss_scale = {};
+  std::int64_t loss_scale_interval = 2000;
+  bool data_parallel = false;
+};
+
+/// LAMB: AdamW's direction for each parameter, scaled to `learning_rate` times the parameter's own norm.
+/// Where either norm is 0 the step is AdamW's.
+class Lamb : public Optimizer {
+ public:
+  explicit Lamb(const LambOptions& options = {});
+
+ protected:
+  std::vector<Tensor> step(const std::vector<Tensor>& parameters, const std::vector<Tensor>& gradients,
+                           const Tensor& learning_rate) const override;
+
+ private:
+  LambOptions options_;
 };
 
 }  // namespace plait::optim

@@ -4,6 +4,7 @@
 #include "plait/catalog.hpp"
 #include "plait/device.hpp"
 #include "plait/diagnostics.hpp"
+#include "plait/distributed.hpp"
 #include "plait/event.hpp"
 #include "plait/executable.hpp"
 #include "plait/files.hpp"

@@ -150,6 +150,7 @@ void bind_queues(nb::module_& scope, nb::class_<Executable>& executable);
 void bind_files(nb::module_& scope, nb::class_<Executable>& executable);
 void bind_layers(nb::module_& scope);
 void bind_optimizers(nb::module_& scope);
+void bind_distributed(nb::module_& scope);
 void bind_onnx(nb::module_& scope);
 
 }  // namespace plait::python

@@ -24,6 +24,9 @@ NB_MODULE(_core, scope) {
   bind_layers(nn);
   nb::module_ optim = scope.def_submodule("optim", "Optimisers.");
   bind_optimizers(optim);
+  nb::module_ distributed =
+      scope.def_submodule("distributed", "Work that is spread over the ranks of mpirun.");
+  bind_distributed(distributed);
   nb::module_ onnx = scope.def_submodule("onnx", "ONNX models.");
   bind_onnx(onnx);
   scope.attr("__name__") = own_name;

@@ -11,9 +11,12 @@ using Tensors = std::vector<Tensor>;
 /// An optimiser written in Python.
 struct PythonOptimizer : Optimizer {
   NB_TRAMPOLINE(Optimizer);
-  PythonOptimizer(std::string name, double learning_rate) : Optimizer(std::move(name), learning_rate) {}
+  PythonOptimizer(std::string name, double learning_rate, const optim::GradientOptions& options)
+      : Optimizer(std::move(name), learning_rate, options) {}
 
   using Optimizer::state;
+  using Optimizer::working_value;
+  using Optimizer::write;
   Tensors step(const Tensors& parameters, const Tensors& gradients,
                const Tensor& learning_rate) const override {
     const nb::object given = nb_trampoline.base().attr("step")(parameters, gradients, Tensor(learning_rate));
@@ -22,19 +25,29 @@ struct PythonOptimizer : Optimizer {
   }
 };
 
+void construct_subclass(Optimizer* self, const std::string& name, double learning_rate,
+                        const optim::GradientOptions& options) {
+  new (self) PythonOptimizer(name, learning_rate, options);
+}
+
+/// `own`, then the keywords that every optimiser has.
+template <class Options, class... Keywords>
+auto with_gradient_keywords(const Keywords&... own) {
+  return std::tuple(own..., Keyword{"max_gradient_norm", &Options::max_gradient_norm},
+                    Keyword{"loss_scale", &Options::loss_scale},
+                    Keyword{"loss_scale_interval", &Options::loss_scale_interval},
+                    Keyword{"data_parallel", &Options::data_parallel});
+}
+
 }  // namespace
 
 void bind_optimizers(nb::module_& scope) {
   nb::class_<Optimizer, PythonOptimizer> optimizer(
       scope, "Optimizer",
       "Builds a training step's writes. Subclass it with `step(parameters, gradients, learning_rate)`.");
-  optimizer
-      .def(
-          "__init__",
-          [](Optimizer* self, const std::string& name, double rate) {
-            new (self) PythonOptimizer(name, rate);
-          },
-          "name"_a, "learning_rate"_a)
+  define(optimizer, "__init__", &construct_subclass, "", with_gradient_keywords<optim::GradientOptions>(),
+         "name"_a, "learning_rate"_a);
+  optimizer.def_prop_ro("loss_scale", &Optimizer::loss_scale, Released())
       .def_prop_ro("learning_rate", &Optimizer::learning_rate)
       .def("set_learning_rate", &Optimizer::set_learning_rate, "learning_rate"_a, Released(),
            "Takes effect in the next run, with no new compilation.");
@@ -43,6 +56,14 @@ void bind_optimizers(nb::module_& scope) {
          "parameters"_a = nb::tuple());
   define(optimizer, "apply_gradients", &Optimizer::apply_gradients, "One step with gradients of your own.",
          "parameters"_a, "gradients"_a);
+  define(optimizer, "scale_loss", &Optimizer::scale_loss,
+         "The loss times the current loss scale, if there is one.", "loss"_a);
+  define(optimizer, "working_value", &PythonOptimizer::working_value,
+         "In `step`: the parameter in `f32` or `f64`, with the bits that earlier writes rounded away.",
+         "parameter"_a);
+  define(optimizer, "write", &PythonOptimizer::write,
+         "In `step`: the writes that give a variable its next value, unless the step is skipped.",
+         "variable"_a, "value"_a);
   define(optimizer, "state", &PythonOptimizer::state,
          "In `step`: the state `name` for `parameter`, created on first use.", "parameter"_a, "name"_a,
          "initial"_a);
@@ -51,16 +72,27 @@ void bind_optimizers(nb::module_& scope) {
   nb::class_<optim::Adam, Optimizer> adam(scope, "Adam",
                                           "Adam as in `torch.optim.Adam`, with `f32` moments.");
   define(adam, "__init__", &construct<optim::Adam, const Adam&>, "",
-         std::tuple(Keyword{"learning_rate", &Adam::learning_rate}, Keyword{"beta1", &Adam::beta1},
-                    Keyword{"beta2", &Adam::beta2}, Keyword{"epsilon", &Adam::epsilon},
-                    Keyword{"weight_decay", &Adam::weight_decay}, Keyword{"amsgrad", &Adam::amsgrad},
-                    Keyword{"decoupled_weight_decay", &Adam::decoupled_weight_decay}));
+         with_gradient_keywords<Adam>(
+             Keyword{"learning_rate", &Adam::learning_rate}, Keyword{"beta1", &Adam::beta1},
+             Keyword{"beta2", &Adam::beta2}, Keyword{"epsilon", &Adam::epsilon},
+             Keyword{"weight_decay", &Adam::weight_decay}, Keyword{"amsgrad", &Adam::amsgrad},
+             Keyword{"decoupled_weight_decay", &Adam::decoupled_weight_decay}));
+
+  using Lamb = optim::LambOptions;
+  nb::class_<optim::Lamb, Optimizer> lamb(scope, "Lamb",
+                                          "AdamW's direction, scaled to each parameter's own norm.");
+  define(lamb, "__init__", &construct<optim::Lamb, const Lamb&>, "",
+         with_gradient_keywords<Lamb>(Keyword{"learning_rate", &Lamb::learning_rate},
+                                      Keyword{"beta1", &Lamb::beta1}, Keyword{"beta2", &Lamb::beta2},
+                                      Keyword{"epsilon", &Lamb::epsilon},
+                                      Keyword{"weight_decay", &Lamb::weight_decay}));
 
   using Sgd = optim::SgdOptions;
   nb::class_<optim::Sgd, Optimizer> sgd(scope, "Sgd", "Gradient descent as in `torch.optim.SGD`.");
   define(sgd, "__init__", &construct<optim::Sgd, const Sgd&>, "",
-         std::tuple(Keyword{"learning_rate", &Sgd::learning_rate}, Keyword{"momentum", &Sgd::momentum},
-                    Keyword{"weight_decay", &Sgd::weight_decay}, Keyword{"nesterov", &Sgd::nesterov}));
+         with_gradient_keywords<Sgd>(
+             Keyword{"learning_rate", &Sgd::learning_rate}, Keyword{"momentum", &Sgd::momentum},
+             Keyword{"weight_decay", &Sgd::weight_decay}, Keyword{"nesterov", &Sgd::nesterov}));
 }
 
 }  // namespace plait::python

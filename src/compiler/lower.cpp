@@ -84,7 +84,8 @@ class Lowering final : Rewriter {
     // Broadcasts and iotas stay as they are: kernels make those without reading memory.
     const bool is_free =
         node.op->kind == OpKind::iota || (node.op->kind == OpKind::view && call.result_type().size() > 1);
-    if (is_free || node.op->kind == OpKind::composite || call.result_type().size() > largest_folded)
+    if (is_free || node.op->kind == OpKind::composite || node.is("collective") ||
+        call.result_type().size() > largest_folded)
       return std::nullopt;
     const auto is_constant = [](const Node* leaf) { return leaf->is("constant"); };
     const auto is_splat = [](const Value& input) {
@@ -130,10 +131,13 @@ class Lowering final : Rewriter {
     std::string key = format("{} {} ", node.op->name, reinterpret_cast<std::uintptr_t>(node.variable.get()));
     for (const Value& input : node.inputs) key += format("{}.{} ", input.node->id, input.index);
     append_identity(node.attributes, key);
+    // Operands that are equal here may differ on another rank, which must still have the same collectives.
+    if (node.is("collective")) key += format("{}", reinterpret_cast<std::uintptr_t>(node.origin.get()));
     if (const auto earlier = emitted_.find(key); earlier != emitted_.end()) return earlier->second;
 
-    const bool is_fixed = node.variable ? !changing_.contains(node.variable.get())
-                                        : !node.is("input") && !node.attributes.has("limit");
+    const bool is_fixed = node.variable
+                              ? !changing_.contains(node.variable.get())
+                              : !node.is("input") && !node.is("collective") && !node.attributes.has("limit");
     lowered_.is_weight.push_back(is_fixed &&
                                  std::ranges::all_of(node.inputs, [&](const Value& input) -> bool {
                                    return lowered_.is_weight[input.node->id];

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "compiler/collectives.hpp"
 #include "compiler/passes.hpp"
 
 namespace plait::detail {
@@ -42,7 +43,8 @@ std::vector<Tenant> find_tenants(Program& program) {
                            .first_step = step,
                            .size = static_cast<std::size_t>(round_up(bytes, arena_alignment))});
       }
-      tenants[tenant_of[buffer]].last_step = step;
+      int& last_step = tenants[tenant_of[buffer]].last_step;
+      last_step = std::max(last_step, end_of_step(program, step));
     }
   }
   for (std::size_t buffer = 0; buffer < program.buffers.size(); ++buffer) {
@@ -121,6 +123,7 @@ void order_steps(Program& program, const std::vector<Tenant>& tenants) {
 
 void plan_memory(Program& program, const Target& target) {
   for (Step& step : program.steps) {
+    if (is_collective(step)) continue;
     if (const std::size_t bytes = scratch_bytes(step, target); bytes != 0) {
       step.scratch = static_cast<int>(program.buffers.size());
       program.buffers.push_back({.bytes = bytes});

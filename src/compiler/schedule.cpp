@@ -1,6 +1,7 @@
 // From groups of nodes to steps on buffers.
 #include <algorithm>
 
+#include "compiler/collectives.hpp"
 #include "compiler/control_flow.hpp"
 #include "compiler/fusion.hpp"
 #include "ops/build.hpp"
@@ -56,6 +57,7 @@ class Scheduler final : KernelContext {
       commits.push_back({&write, home, buffer_of(write.value)});
       if (write.variable) program_.variables[program_.buffers[home].index].is_written = true;
     }
+    hasten_collectives(program_);
     commit_writes(program_, commits, target_);
     merge_like_steps(program_);
     plan_memory(program_, target_);

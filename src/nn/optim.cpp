@@ -1,26 +1,30 @@
 #include "plait/optim.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 #include <mutex>
 #include <set>
-#include <sstream>
 
 #include "nn/errors.hpp"
-#include "plait/ops.hpp"
+#include "nn/optim_support.hpp"
+#include "plait/ops/elementwise.hpp"
 
 namespace plait {
 namespace detail {
 
 struct OptimizerState {
   std::string name;
+  optim::GradientOptions options;
   /// Set by the first step.
   std::string scope_name;
   /// By the parameter's name and the state's.
   std::map<std::pair<std::string, std::string>, Tensor> variables;
   /// By the parameter's name.
   std::map<std::string, Tensor> counters;
+  /// With a loss scale: the scale, the steps since it changed, and whether the step being built may happen.
+  Tensor scale;
+  Tensor streak;
+  Tensor is_finite;
 
   std::mutex rate_mutex;
   double rate = 0;
@@ -35,13 +39,9 @@ namespace {
 
 using detail::building_error;
 using detail::in_quotes;
+using detail::OptimizerState;
 
-void check_range(const std::string& what, double value, double limit = INFINITY) {
-  if (value >= 0 && value < limit) return;
-  std::ostringstream message;
-  message << what << " must be at least 0 and below " << limit << ", got " << value;
-  throw Error(message.str());
-}
+constexpr double largest_scale = 0x1p64;
 
 void check_parameters(const std::string& optimizer, const std::vector<Tensor>& parameters, const Site& site) {
   const auto refuse = [&](const std::string& message) { throw building_error(optimizer, message, site); };
@@ -57,25 +57,71 @@ void check_parameters(const std::string& optimizer, const std::vector<Tensor>& p
   }
 }
 
-/// Narrow parameters are updated in `f32`, where epsilon and small steps do not vanish.
-DType working_type(const Tensor& parameter) { return parameter.dtype() == f64 ? f64 : f32; }
-
-Array zeros_like(const Tensor& parameter, DType dtype) {
-  Shape shape;
-  for (const Dim& dim : parameter.shape()) shape.push_back(dim.size());
-  return Array::zeros({dtype, shape});
+/// Opens the optimiser's scope of names. The first time, it also makes the variables that every step has.
+NameScope enter(OptimizerState& state, const Graph& graph, const Site& site) {
+  const bool is_new = !state.rate_variable.is_defined();
+  if (!is_new && state.rate_variable.graph() != graph)
+    throw building_error(state.name, "it belongs to another graph; make a new optimiser", site);
+  if (is_new) state.scope_name = graph.unique_name(state.name);
+  NameScope names = graph.scope(state.scope_name);
+  if (!is_new) return names;
+  const auto make = [&](const std::string& name, auto value) {
+    return graph.variable(name, Array::scalar(value), {.trainable = false});
+  };
+  const std::scoped_lock lock(state.rate_mutex);
+  state.rate_variable = make("learning_rate", state.rate);
+  if (state.options.loss_scale) {
+    state.scale = make("loss_scale", static_cast<float>(*state.options.loss_scale));
+    state.streak = make("steps_without_overflow", std::int64_t{0});
+  }
+  return names;
 }
 
-Tensor write(const Tensor& variable, const Tensor& value) {
-  return assign(variable, value.to(variable), {.optimizer = true});
+Tensor joint_norm(const std::vector<Tensor>& tensors) {
+  Tensor total = tensors[0].graph().full({}, 0, f64);
+  for (const Tensor& tensor : tensors) total = total + square(tensor).sum().to(f64);
+  return sqrt(total);
+}
+
+/// As `torch.amp.GradScaler` does, but within bounds, so that no run of bad steps leaves a scale of 0.
+std::vector<Tensor> adapt_scale(const OptimizerState& state) {
+  const Tensor streak = where(state.is_finite, state.streak + 1, 0);
+  const Tensor grows = streak >= state.options.loss_scale_interval;
+  const Tensor scale = where(grows, state.scale * 2, where(state.is_finite, state.scale, state.scale / 2));
+  return {assign(state.scale, scale.clamp(1 / largest_scale, largest_scale), {.optimizer = true}),
+          assign(state.streak, where(grows, 0, streak), {.optimizer = true})};
+}
+
+/// Widens, averages, unscales and clips. With a loss scale, it also decides whether the step is skipped.
+std::vector<Tensor> prepare(OptimizerState& state, const std::vector<Tensor>& parameters,
+                            std::vector<Tensor> gradients) {
+  const GradientOptions& options = state.options;
+  const auto multiply_by = [&](const Tensor& factor) {
+    for (Tensor& gradient : gradients) gradient = gradient * factor.to(gradient);
+  };
+  for (std::size_t index = 0; index < gradients.size(); ++index)
+    gradients[index] = gradients[index].to(working_type(parameters[index]));
+  if (options.data_parallel) gradients = average_over_ranks(parameters, gradients);
+  if (options.loss_scale) multiply_by(1 / state.scale);
+  if (!options.loss_scale && !options.max_gradient_norm) return gradients;
+  const Tensor norm = joint_norm(gradients);
+  if (options.loss_scale) state.is_finite = is_finite(norm);
+  if (options.max_gradient_norm) multiply_by(minimum(*options.max_gradient_norm / (norm + 1e-6), 1));
+  return gradients;
 }
 
 }  // namespace
 
-Optimizer::Optimizer(std::string name, double learning_rate)
+Optimizer::Optimizer(std::string name, double learning_rate, const GradientOptions& options)
     : state_(std::make_shared<detail::OptimizerState>()) {
   state_->name = std::move(name);
+  state_->options = options;
   set_learning_rate(learning_rate);
+  check_range(state_->name + ": max_gradient_norm", options.max_gradient_norm.value_or(0));
+  if (const double scale = options.loss_scale.value_or(1);
+      !(scale >= 1 / largest_scale && scale <= largest_scale))
+    throw Error(state_->name + ": loss_scale must be from 2^-64 to 2^64");
+  if (options.loss_scale_interval < 1) throw Error(state_->name + ": loss_scale_interval must be at least 1");
 }
 
 std::vector<Tensor> Optimizer::minimize(const Tensor& loss, const std::vector<Tensor>& parameters,
@@ -83,7 +129,20 @@ std::vector<Tensor> Optimizer::minimize(const Tensor& loss, const std::vector<Te
   const SiteScope scope(site);
   const std::vector<Tensor> chosen = parameters.empty() ? parameters_of(loss) : parameters;
   check_parameters(state_->name, chosen, site);
-  return apply_gradients(chosen, gradients(loss, chosen), site);
+  return apply_gradients(chosen, gradients(scale_loss(loss, site), chosen), site);
+}
+
+Tensor Optimizer::scale_loss(const Tensor& loss, Site site) const {
+  if (!state_->options.loss_scale) return loss;
+  const SiteScope scope(site);
+  const NameScope names = enter(*state_, loss.graph(), site);
+  return loss.to(working_type(loss)) * state_->scale.to(working_type(loss));
+}
+
+double Optimizer::loss_scale() const {
+  const std::scoped_lock lock(state_->rate_mutex);
+  return state_->scale.is_defined() ? state_->scale.value().item<double>()
+                                    : state_->options.loss_scale.value_or(1);
 }
 
 std::vector<Tensor> Optimizer::apply_gradients(const std::vector<Tensor>& parameters,
@@ -106,16 +165,12 @@ std::vector<Tensor> Optimizer::apply_gradients(const std::vector<Tensor>& parame
     }
   }
 
-  const Graph graph = parameters.front().graph();
-  Tensor& rate = state_->rate_variable;
-  if (rate.is_defined() && rate.graph() != graph) refuse("it belongs to another graph; make a new optimiser");
-  if (!rate.is_defined()) state_->scope_name = graph.unique_name(state_->name);
-  const NameScope names = graph.scope(state_->scope_name);
-  if (!rate.is_defined()) {
-    const std::scoped_lock lock(state_->rate_mutex);
-    rate = graph.variable("learning_rate", Array::scalar(state_->rate), {.trainable = false});
-  }
-  return step(parameters, gradients, rate);
+  const NameScope names = enter(*state_, parameters.front().graph(), site);
+  if (state_->options.data_parallel) broadcast_now(parameters);
+  std::vector<Tensor> writes =
+      step(parameters, prepare(*state_, parameters, gradients), state_->rate_variable);
+  if (state_->options.loss_scale) append(writes, adapt_scale(*state_));
+  return writes;
 }
 
 double Optimizer::learning_rate() const {
@@ -128,6 +183,27 @@ void Optimizer::set_learning_rate(double learning_rate) const {
   const std::scoped_lock lock(state_->rate_mutex);
   state_->rate = learning_rate;
   if (state_->rate_variable.is_defined()) state_->rate_variable.set(Array::scalar(learning_rate));
+}
+
+Tensor Optimizer::working_value(const Tensor& parameter) const {
+  if (parameter.dtype() == working_type(parameter)) return parameter;
+  // The copy counts only where it still rounds to the parameter, which anyone else may have set.
+  const Tensor precise = state(parameter, "master_copy", zeros_like(parameter, f32));
+  return where(precise.to(parameter) == parameter, precise, parameter.to(f32));
+}
+
+std::vector<Tensor> Optimizer::write(const Tensor& variable, const Tensor& value) const {
+  const auto write_to = [&](const Tensor& destination) {
+    const Tensor next = value.to(destination);
+    const Tensor& happens = state_->is_finite;
+    return assign(destination, happens.is_defined() ? where(happens, next, destination) : next,
+                  {.optimizer = true});
+  };
+  std::vector<Tensor> writes = {write_to(variable)};
+  if (const auto precise = state_->variables.find({variable.name(), "master_copy"});
+      precise != state_->variables.end())
+    writes.push_back(write_to(precise->second));
+  return writes;
 }
 
 Tensor Optimizer::state(const Tensor& parameter, const std::string& name, const Array& initial) const {
@@ -150,84 +226,6 @@ std::vector<Tensor> Optimizer::step_counters(const std::vector<Tensor>& paramete
     counters.push_back(counter);
   }
   return counters;
-}
-
-Adam::Adam(const AdamOptions& options) : Optimizer("adam", options.learning_rate), options_(options) {
-  check_range("adam: beta1", options.beta1, 1);
-  check_range("adam: beta2", options.beta2, 1);
-  check_range("adam: epsilon", options.epsilon);
-  check_range("adam: weight_decay", options.weight_decay);
-}
-
-std::vector<Tensor> Adam::step(const std::vector<Tensor>& parameters, const std::vector<Tensor>& gradients,
-                               const Tensor& learning_rate) const {
-  struct Correction {
-    Tensor rate;
-    Tensor epsilon;
-  };
-  std::vector<Tensor> writes;
-  std::map<std::string, Correction> corrections;
-  const std::vector<Tensor> counters = step_counters(parameters);
-  for (std::size_t index = 0; index < parameters.size(); ++index) {
-    const Tensor& parameter = parameters[index];
-    const Tensor& count = counters[index];
-    const auto [entry, is_first] = corrections.try_emplace(count.name());
-    Correction& correction = entry->second;
-    if (is_first) {
-      const Tensor steps = count + 1;
-      const Tensor root = sqrt(1 - power(options_.beta2, steps));
-      correction = {learning_rate * root / (1 - power(options_.beta1, steps)), options_.epsilon * root};
-      writes.push_back(write(count, steps));
-    }
-
-    const DType dtype = working_type(parameter);
-    Tensor values = parameter.to(dtype);
-    Tensor gradient = gradients[index].to(dtype);
-    if (options_.weight_decay != 0 && options_.decoupled_weight_decay) {
-      values = values * (1 - learning_rate * options_.weight_decay).to(dtype);
-    } else if (options_.weight_decay != 0) {
-      gradient = gradient + options_.weight_decay * values;
-    }
-
-    const Array zeros = zeros_like(parameter, f32);
-    const Tensor momentum = state(parameter, "momentum", zeros);
-    const Tensor velocity = state(parameter, "velocity", zeros);
-    const Tensor maximum = options_.amsgrad ? state(parameter, "maximum_velocity", zeros) : Tensor();
-    const AdamState next = adam_with_current_rate(
-        {values, momentum.to(dtype), velocity.to(dtype), options_.amsgrad ? maximum.to(dtype) : Tensor()},
-        gradient, correction.rate.to(dtype), {options_.beta1, options_.beta2, correction.epsilon.to(dtype)});
-    writes.push_back(write(parameter, next.values));
-    writes.push_back(write(momentum, next.momentum));
-    writes.push_back(write(velocity, next.velocity));
-    if (options_.amsgrad) writes.push_back(write(maximum, next.maximum_velocity));
-  }
-  return writes;
-}
-
-Sgd::Sgd(const SgdOptions& options) : Optimizer("sgd", options.learning_rate), options_(options) {
-  check_range("sgd: momentum", options.momentum);
-  check_range("sgd: weight_decay", options.weight_decay);
-  if (options.nesterov && options.momentum == 0) throw Error("sgd: nesterov needs a momentum above 0");
-}
-
-std::vector<Tensor> Sgd::step(const std::vector<Tensor>& parameters, const std::vector<Tensor>& gradients,
-                              const Tensor& learning_rate) const {
-  std::vector<Tensor> writes;
-  for (std::size_t index = 0; index < parameters.size(); ++index) {
-    const Tensor& parameter = parameters[index];
-    const DType dtype = working_type(parameter);
-    const Tensor values = parameter.to(dtype);
-    Tensor direction = gradients[index].to(dtype);
-    if (options_.weight_decay != 0) direction = direction + options_.weight_decay * values;
-    if (options_.momentum != 0) {
-      const Tensor momentum = state(parameter, "momentum", zeros_like(parameter, dtype));
-      const Tensor next = options_.momentum * momentum + direction;
-      writes.push_back(write(momentum, next));
-      direction = options_.nesterov ? direction + options_.momentum * next : next;
-    }
-    writes.push_back(write(parameter, values - learning_rate.to(dtype) * direction));
-  }
-  return writes;
 }
 
 }  // namespace optim

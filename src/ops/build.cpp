@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/collectives.hpp"
 #include "ops/sort.hpp"
 #include "ops/time_loop.hpp"
 
@@ -30,7 +31,7 @@ const std::map<std::string_view, OpDef>& all_ops() {
           arrange_ops,    bits_ops,           convolution_ops,    elementwise_ops, graph_ops,
           gru_loop_ops,   indexing_ops,       linear_algebra_ops, movement_ops,    normalization_ops,
           pooling_ops,    recurrent_ops,      reduction_ops,      scatter_ops,     search_ops,
-          training_ops,   transcendental_ops, window_ops}) {
+          training_ops,   transcendental_ops, window_ops,         collective_ops}) {
       for (const OpDef& op : family()) table->emplace(op.name, op);
     }
     return table;

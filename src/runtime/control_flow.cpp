@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <deque>
 
+#include "compiler/collectives.hpp"
+#include "runtime/collectives.hpp"
+
 namespace plait::detail {
 namespace {
 
@@ -164,6 +167,7 @@ class LoadedSequence final : public LoadedProgram {
 }  // namespace
 
 std::unique_ptr<LoadedProgram> load_program(const Program& program, WeightStore& weights) {
+  if (std::ranges::any_of(program.steps, is_collective)) return load_with_collectives(program, weights);
   if (std::ranges::none_of(program.steps, has_bodies)) return weights.processor()->backend->load(program);
   return std::make_unique<LoadedSequence>(program, weights);
 }

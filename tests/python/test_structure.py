@@ -8,7 +8,7 @@ import pytest
 import plait
 
 ROOT = Path(__file__).parents[2]
-LAYERS = ["core", "ir", "ops", "compiler", "backends", "runtime"]
+LAYERS = ["core", "ranks", "ir", "ops", "compiler", "backends", "runtime"]
 FRONT_ENDS = ["src/nn", "cli", "python", "examples"]
 
 
@@ -72,7 +72,7 @@ def public_headers():
     """The text of each header without its comments, and the module that mirrors it."""
     for path in sorted((ROOT / "include").rglob("*.hpp")):
         text = re.sub(r"//.*", "", path.read_text())
-        namespace = re.search(r"namespace plait::(nn|optim|onnx) ", text)
+        namespace = re.search(r"namespace plait::(distributed|nn|optim|onnx) ", text)
         yield text, getattr(plait, namespace[1]) if namespace else plait
 
 

@@ -1,41 +1,15 @@
 #include "backends/cuda/libraries.hpp"
 
-#include <dlfcn.h>
-
 #include <string>
 #include <vector>
 
-#include "core/text.hpp"
+#include "core/library.hpp"
 
 namespace plait::detail::cuda {
 namespace {
 
 /// The first with kernel parameters beyond 4 KB.
 constexpr int oldest_driver_version = 12010;
-
-class Library {
- public:
-  /// Opens the first of `files` that loads. It is never closed: NVIDIA's libraries start threads.
-  Library(std::string title, const std::vector<std::string>& files) : title_(std::move(title)) {
-    std::string first_problem;
-    for (const std::string& file : files) {
-      handle_ = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
-      if (handle_ != nullptr) return;
-      if (first_problem.empty()) first_problem = dlerror();  // NOLINT(concurrency-mt-unsafe): per thread
-    }
-    fail("could not load {} ({})", title_, first_problem);
-  }
-
-  template <class Function>
-  void find(const char* symbol, Function& function) const {
-    function = reinterpret_cast<Function>(dlsym(handle_, symbol));
-    if (function == nullptr) fail("{} is too old: it has no {}", title_, symbol);
-  }
-
- private:
-  std::string title_;
-  void* handle_ = nullptr;
-};
 
 #define PLAIT_FIND_FUNCTION(symbol, ...) library.find(#symbol, api.symbol);
 

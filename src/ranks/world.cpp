@@ -1,0 +1,177 @@
+#include "ranks/world.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <thread>
+#include <utility>
+
+#include "core/text.hpp"
+#include "plait/distributed.hpp"
+
+namespace plait {
+namespace detail {
+
+Intent::Intent(Kind its_kind, std::string_view words) : kind(its_kind) {
+  std::size_t length = std::min(words.size(), text.size() - 1);
+  // Not within a character of UTF-8.
+  while (length > 0 && length < words.size() && (words[length] & 0xc0) == 0x80) --length;
+  words.copy(text.data(), length);
+}
+
+World& World::get() {
+  static World& world = *new World;
+  return world;
+}
+
+World::World() : hosts_(connect_ranks()), process_(getpid()), intents_(hosts_->size) {
+  // A process that ends in failure says no goodbye, so that the launcher ends the others at once.
+  const auto at_exit = [](int status, void* world) {
+    if (status == 0) static_cast<World*>(world)->leave();
+  };
+  if (hosts_->needs_finishing) on_exit(at_exit, this);
+}
+
+void World::submit(Job& job, Batch& batch, bool in_background) {
+  in_background &= hosts_->allows_threads;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (in_background && !has_thread_) {
+      std::thread(&World::serve, this).detach();
+      has_thread_ = true;
+    }
+    job.batch = &batch;
+    job.next = nullptr;
+    (first_ == nullptr ? first_ : last_->next) = &job;
+    last_ = &job;
+    ++batch.submitted;
+  }
+  if (in_background) has_work_.notify_one();
+}
+
+bool World::wait(Batch& batch, int count) {
+  std::unique_lock lock(mutex_);
+  ++waiters_;
+  while (batch.finished < (batch.error ? batch.submitted : count)) {
+    is_busy_ ? has_progress_.wait(lock) : perform_next(lock);
+  }
+  --waiters_;
+  if (first_ != nullptr) has_work_.notify_one();
+  return !batch.error;
+}
+
+void World::serve() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    has_work_.wait(lock, [&] { return first_ != nullptr && !is_busy_; });
+    perform_next(lock);
+  }
+}
+
+void World::perform_next(std::unique_lock<std::mutex>& lock) {
+  const Job& job = *std::exchange(first_, first_->next);
+  Batch& batch = *job.batch;
+  if (!batch.error) {
+    std::optional<std::string> error;
+    is_busy_ = true;
+    lock.unlock();
+    try {
+      perform(job);
+    } catch (const std::exception& thrown) {
+      error = thrown.what();
+    }
+    lock.lock();
+    is_busy_ = false;
+    batch.error = std::move(error);
+    batch.failed = batch.finished;
+  }
+  ++batch.finished;
+  has_progress_.notify_all();
+}
+
+void World::perform(const Job& job) {
+  if (ending_) fail("the ranks can no longer work together: {}", *ending_);
+  exchange(job.intent, timeout_);
+  const auto first_to = [&](Intent::Kind kind) {
+    return std::ranges::find(intents_, kind, &Intent::kind) - intents_.begin();
+  };
+  if (const auto rank = first_to(Intent::Kind::exit); rank < hosts_->size)
+    throw Error(ending_.emplace(format("rank {} has exited", rank)));
+  if (const auto rank = first_to(Intent::Kind::failure); rank < hosts_->size)
+    fail("rank {} failed: {}", rank, intents_[rank].text.data());
+  for (int rank = 1; rank < hosts_->size; ++rank) {
+    if (intents_[rank] == intents_[0]) continue;
+    fail("the ranks disagree: rank 0 is at {}, but rank {} is at {}", intents_[0].text.data(), rank,
+         intents_[rank].text.data());
+  }
+  if (job.transport != nullptr) complete(*job.transport, job.collective, true, timeout_);
+}
+
+void World::exchange(const Intent& intent, double timeout) {
+  own_intent_ = intent;
+  const Collective gather = {.kind = CollectiveKind::gather,
+                             .dtype = u8,
+                             .count = sizeof(Intent),
+                             .source = reinterpret_cast<const std::byte*>(&own_intent_),
+                             .destination = reinterpret_cast<std::byte*>(intents_.data())};
+  complete(*hosts_, gather, false, timeout);
+}
+
+void World::complete(Transport& transport, const Collective& collective, bool is_data, double timeout) try {
+  using Seconds = std::chrono::duration<double>;
+  const auto start = std::chrono::steady_clock::now();
+  transport.start(collective);
+  while (!transport.is_done()) {
+    const double waited = Seconds(std::chrono::steady_clock::now() - start).count();
+    if (waited > timeout)
+      fail("timed out after {} s: another rank is dead, stuck or busy elsewhere", timeout);
+    // MPI moves data only while it is asked. But the core may be shared with the backward pass, and a rank
+    // that is late by much is worth no core at all.
+    if (waiters_ > 0 && (is_data || waited < 0.02)) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(Seconds(is_data ? 50e-6 : std::clamp(waited / 100, 50e-6, 0.01)));
+    }
+  }
+} catch (const Error& error) {
+  transport.abandon();
+  has_unfinished_transfer_ = true;
+  ending_ = error.what();
+  throw;
+}
+
+void World::leave() try {
+  if (getpid() != process_) return;
+  const std::scoped_lock lock(mutex_);
+  if (is_busy_ || has_unfinished_transfer_) return;
+  // The others may have much left to do. One that still needs this rank gets an error instead of a time-out.
+  if (!ending_) exchange({Intent::Kind::exit, ""}, INFINITY);
+  ending_ = "this process is exiting";
+  hosts_->finish();
+} catch (const Error&) {  // NOLINT(bugprone-empty-catch): the launcher reports a rank that ends unfinished.
+}
+
+}  // namespace detail
+
+using detail::World;
+
+int distributed::rank() { return World::get().hosts().rank; }
+int distributed::rank_count() { return World::get().hosts().size; }
+int distributed::local_rank() { return World::get().hosts().local_rank; }
+
+void distributed::barrier() {
+  detail::Job job{.intent = {detail::Intent::Kind::work, "a barrier"}};
+  detail::Batch batch;
+  World::get().submit(job, batch, false);
+  World::get().wait(batch, 1);
+  if (batch.error) detail::fail("barrier: {}", *batch.error);
+}
+
+void distributed::set_timeout(double seconds) {
+  if (!(seconds > 0)) detail::fail("set_timeout: the time must be above 0, got {}", seconds);
+  World::set_timeout(seconds);
+}
+
+}  // namespace plait
