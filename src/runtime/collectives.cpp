@@ -29,10 +29,9 @@ Job job_for(const Step& step, Transport* transport, bool is_host) {
   const std::string text = format("{} of {} on the {}", names.at(static_cast<int>(kind)),
                                   call.attributes.text("subject"), is_host ? "CPU" : "GPU");
   const int64_t count = std::min(source.window.size(), call.outputs[0].window.size());
-  const bool is_pairs = source.dtype == complex64;
   return {.intent = {Intent::Kind::work, text},
           .transport = transport,
-          .collective = {kind, is_pairs ? f32 : source.dtype, is_pairs ? 2 * count : count, root}};
+          .collective = {kind, source.dtype, count, root}};
 }
 
 class CollectiveRunner final : public Runner {

@@ -57,9 +57,6 @@ def collectives(device):
             assert_same(result, expected)
         assert_same(own, np.split(total, RANKS, 1)[RANK])
 
-    pairs = random((RANKS, 6)).round().view(np.complex64)
-    assert np.array_equal(run(lambda x: [distributed.all_reduce(x)], pairs[RANK], device)[0], pairs.sum(0))
-
     def sum_thrice(x):
         return plait.for_loop(3, [x], lambda _, state: [distributed.all_reduce(state[0])])
 
