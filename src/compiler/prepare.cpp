@@ -8,7 +8,8 @@ namespace {
 
 /// Anything smaller is cheaper to compute on every run than to keep track of.
 constexpr int64_t smallest_prepared = 1024;
-/// A value much larger than the weights behind it, such as a mask, is not worth its memory.
+/// A value much larger than the weights behind it, such as a mask, is not worth its memory, unless it is
+/// asked to be stored.
 constexpr int64_t most_growth = 4;
 
 /// The operands count too: a small sum of a large weight is much work.
@@ -30,7 +31,7 @@ std::optional<std::string> key_of(const Value& value) {
     append_identity(node->attributes, text);
     positions.emplace(node, positions.size());
   }
-  if (value.type().size() > most_growth * weight_count) return std::nullopt;
+  if (value.type().size() > most_growth * weight_count && !value.node->is("contiguous")) return std::nullopt;
   return digest(text);
 }
 

@@ -248,7 +248,8 @@ std::optional<Tensors> simplify(const Call& call, const Target& target) {
     case OpKind::update: return simplify_update(call);
     case OpKind::elementwise: return simplify_elementwise(call);
     case OpKind::reduce: return simplify_reduction(call, target);
-    case OpKind::contract: return simplify_contraction(call, target);
+    case OpKind::contract:
+      return call.node().is("contract") ? simplify_contraction(call, target) : std::nullopt;
     default: break;
   }
   const auto& in_memory_order = call.node().op->in_memory_order;

@@ -1,5 +1,6 @@
 #include "backends/cpu/backend.hpp"
 
+#include "backends/cpu/convolution.hpp"
 #include "backends/cpu/gemm.hpp"
 #include "backends/cpu/machine.hpp"
 #include "backends/cpu/ordering.hpp"
@@ -15,8 +16,12 @@ namespace {
 
 std::unique_ptr<Task> make_task(const Step& step, int threads) {
   if (const auto* fused = std::get_if<FusedStep>(&step.work)) return make_fused_task(*fused, threads);
-  if (const auto* contraction = std::get_if<ContractionStep>(&step.work))
-    return make_contraction_task(*contraction, threads);
+  if (const auto* contraction = std::get_if<ContractionStep>(&step.work)) {
+    if (contraction->dtype == f64) return make_wide_product_task(*contraction, threads);
+    if (!contraction->form) return make_contraction_task(*contraction, threads);
+    const Stencil stencil = Stencil::of(*contraction->form);
+    return (stencil.tile != 0 ? make_winograd_task : make_stencil_task)(stencil, *contraction, threads);
+  }
   const auto& call = std::get<CallStep>(step.work);
   const std::string_view name = call.op->name;
   if (name == "attention") return make_attention_task(call, threads);
@@ -25,6 +30,7 @@ std::unique_ptr<Task> make_task(const Step& step, int threads) {
   if (name == "top_k_rows" && is_nearly_a_sort(call)) return make_sort_task(call, threads);
   if (name == "reinterpret") return make_reinterpret_task(call);
   if (name.starts_with("hamming")) return make_hamming_task(call, threads);
+  if (auto plain = name == "max_pool" ? make_plain_pool_task(call, threads) : nullptr) return plain;
   if (name.starts_with("max_pool")) return make_max_pool_task(call, threads);
   return name == "top_k_rows" ? make_top_k_task(call, threads) : make_scatter_task(call, threads);
 }
@@ -121,19 +127,20 @@ class CpuBackend final : public Backend {
     const Node& node = call.node();
     if (node.is("hamming_rows") || node.is("hamming_top_k")) return call.type(0).size() != 0;
     if (Cumulation::is_claimable(call)) return true;
+    if (node.is("contract") && call.dtype(0) == f64) return !is_dot_products(call);
     if (call.size() == 0 || call.dtype(0) != f32) return false;
-    // A single query is two passes of dot products, which packing the keys would only slow.
-    if (node.is("attention")) return call.type(1).size() != 0 && call[0].dim(-2).size() > 1;
+    if (node.is("attention")) return call.type(1).size() != 0;
     if (is_pooling(node)) return fits_32_bits(PoolGeometry::of(node.attributes));
     // A few steps are faster unrolled: their weights are then packed once, not on every run.
     if (is_recurrent(node)) return call.result_type().sizes()[0] >= 4;
-    return node.is("contract") && !is_dot_products(call);
+    return node.is("stencil") || (node.is("contract") && !is_dot_products(call));
   }
 
   std::optional<Tensors> rewrite(const Call& call,
                                  const std::function<bool(const Tensor&)>& is_weight) const override {
     const Node& node = call.node();
     if (std::optional<Tensors> fused = fuse_hamming_top_k(call)) return fused;
+    if (std::optional<Tensors> sliding = rewrite_sliding(call, is_weight)) return sliding;
     if (node.is("top_k_rows") && size_of(call.dtype(0)) < 4) return in_wider_type(call);
     const bool has_f32_kernel = node.is("contract") || node.is("attention") || node.is("scatter_add") ||
                                 is_pooling(node) || is_recurrent(node);
@@ -142,6 +149,8 @@ class CpuBackend final : public Backend {
       return contract_packed(call, gemm().panel_width);
     return std::nullopt;
   }
+
+  bool fuses_epilogue(const ContractionStep& step) const override { return step.dtype == f32; }
 
   // Both aim at a few dozen pieces of work, enough for the cores of a large machine.
   int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous) const override {

@@ -25,16 +25,21 @@ struct Stream {
   int64_t step;
 };
 
-template <int rows, int vectors>
+/// A ragged tile ends within its last vector.
+template <int rows, int vectors, bool is_ragged>
 HWY_FLATTEN void multiply_tile(const BlockProduct& product, const int64_t* row_offsets, const float* b,
                                float* c, Stream ahead) {
+  const Partial last((product.columns - 1) % lanes + 1);
+  const auto read = [&](const float* row, int64_t j) {
+    return is_ragged && j == vectors - 1 ? last.load(row + j * lanes) : load(row + j * lanes);
+  };
   Vector sums[rows][vectors];
   const float* a[rows];
   const int64_t c_stride = product.c_stride;
   unrolled<rows>([&](int i) {
     a[i] = product.a.data + row_offsets[i];
     unrolled<vectors>(
-        [&](int64_t j) { sums[i][j] = product.accumulates ? load(c + i * c_stride + j * lanes) : splat(0); });
+        [&](int64_t j) { sums[i][j] = product.accumulates ? read(c + i * c_stride, j) : splat(0); });
   });
   const int64_t b_stride = product.b_depth_stride;
   for (const int64_t *offset = product.a.second, *end = offset + product.depth; offset != end;
@@ -42,25 +47,30 @@ HWY_FLATTEN void multiply_tile(const BlockProduct& product, const int64_t* row_o
     __builtin_prefetch(ahead.next, 0, 2);
     ahead.next += ahead.step;
     Vector row[vectors];
-    unrolled<vectors>([&](int64_t j) { row[j] = load(b + j * lanes); });
+    unrolled<vectors>([&](int64_t j) { row[j] = read(b, j); });
     unrolled<rows>([&](int i) {
       const Vector factor = splat(a[i][*offset]);
       unrolled<vectors>([&](int j) { sums[i][j] = hn::MulAdd(factor, row[j], sums[i][j]); });
     });
   }
-  unrolled<rows>(
-      [&](int i) { unrolled<vectors>([&](int64_t j) { store(sums[i][j], c + i * c_stride + j * lanes); }); });
+  unrolled<rows>([&](int i) {
+    unrolled<vectors>([&](int64_t j) {
+      float* to = c + i * c_stride + j * lanes;
+      is_ragged&& j == vectors - 1 ? last.store(sums[i][j], to) : store(sums[i][j], to);
+    });
+  });
 }
 
 template <std::size_t... index>
 constexpr auto tile_table(std::index_sequence<index...>) {
-  return std::array{multiply_tile<index / panel_vectors + 1, index % panel_vectors + 1>...};
+  return std::array{multiply_tile<index / panel_vectors % strip_rows + 1, index % panel_vectors + 1,
+                                  (index >= strip_rows * panel_vectors)>...};
 }
 
 /// Takes every strip of `a` past one panel of `b` before the next, which leaves time to fetch that one.
 void multiply(const BlockProduct& product) {
   static constexpr auto tiles =
-      tile_table(std::make_index_sequence<std::size_t{strip_rows} * panel_vectors>());
+      tile_table(std::make_index_sequence<std::size_t{2} * strip_rows * panel_vectors>());
   // Strips are of one height, give or take a row, since a very short one cannot keep the multipliers busy.
   const int64_t strips = ceil_div(product.rows, strip_rows);
   const int64_t height = product.rows / strips, taller = product.rows % strips;
@@ -68,21 +78,23 @@ void multiply(const BlockProduct& product) {
       product.next_panel != nullptr ? std::min<int64_t>(ceil_div(panel_width, strips), 16) : 0;
   const float* panel = product.b;
   for (int64_t column = 0; column < product.columns; column += panel_width, panel += product.b_panel_stride) {
-    const int64_t vectors = ceil_div(std::min(product.columns - column, panel_width), lanes);
+    const int64_t columns = std::min(product.columns - column, panel_width),
+                  vectors = ceil_div(columns, lanes);
+    const int64_t first_tile = (columns % lanes != 0 ? strip_rows * panel_vectors : 0) + vectors - 1;
     const float* next = share == 0                               ? panel
                         : column + panel_width < product.columns ? panel + product.b_panel_stride
                                                                  : product.next_panel;
     for (int64_t strip = 0, row = 0; strip < strips; ++strip) {
       const int64_t rows = height + (strip < taller ? 1 : 0);
-      for (const BlockProduct::Upcoming& matrix : product.upcoming) {
+      for (const Upcoming& matrix : product.upcoming) {
         for (int64_t i = row; i < row + rows; ++i) {
           for (int64_t j = 0; j < vectors * lanes; j += 16)
             prefetch(matrix.data + i * matrix.row_stride + column + j);
         }
       }
-      tiles[(rows - 1) * panel_vectors + vectors - 1](product, product.a.first + row, panel,
-                                                      product.c + row * product.c_stride + column,
-                                                      {next + strip * share * product.depth, share});
+      tiles[first_tile + (rows - 1) * panel_vectors](product, product.a.first + row, panel,
+                                                     product.c + row * product.c_stride + column,
+                                                     {next + strip * share * product.depth, share});
       row += rows;
     }
   }

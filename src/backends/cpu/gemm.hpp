@@ -20,6 +20,12 @@ struct OffsetMatrix {
 /// The table for the elements of a window, in row-major order.
 Ints offsets_of(const Window& window);
 
+/// A matrix that will be needed next, and is fetched while the multipliers are busy.
+struct Upcoming {
+  const float* data;
+  int64_t row_stride;
+};
+
 /// `c = a @ b`, or `c += a @ b`.
 struct BlockProduct {
   int64_t rows;
@@ -27,18 +33,14 @@ struct BlockProduct {
   int64_t depth;
   /// By row, then depth.
   OffsetMatrix a;
-  /// Panels of `Gemm::panel_width` columns. `b` and `c` are read and written in whole vectors.
+  /// Panels of `Gemm::panel_width` columns.
   const float* b;
   int64_t b_depth_stride;
   int64_t b_panel_stride;
   float* c;
   int64_t c_stride;
   bool accumulates = false;
-  /// Matrices laid out as `c` is that will be needed next, and are fetched while the multipliers are busy.
-  struct Upcoming {
-    const float* data;
-    int64_t row_stride;
-  };
+  /// With the rows and columns of `c`.
   std::span<const Upcoming> upcoming = {};
   /// For dense panels that may not be in the cache: the one that is needed after the last of these. Each is
   /// then fetched while the one before it is multiplied.

@@ -104,6 +104,20 @@ HWY_INLINE void transpose([[maybe_unused]] Vector* rows) {
 #endif
 }
 
+/// Lane `i` of the result is the sum of the lanes of `rows[i]`, which are overwritten.
+HWY_INLINE Vector sums_of_lanes(Vector* rows) {
+#if HWY_TARGET != HWY_SCALAR
+  unrolled<std::countr_zero(unsigned{lanes})>([&](int level) {
+    unrolled<lanes / 2>([&](int64_t i) {
+      if (i >= lanes / 2 >> level) return;
+      rows[i] = hn::ConcatEven(Floats(), rows[2 * i + 1], rows[2 * i]) +
+                hn::ConcatOdd(Floats(), rows[2 * i + 1], rows[2 * i]);
+    });
+  });
+#endif
+  return rows[0];
+}
+
 /// `a > b ? a : b` and `a < b ? a : b`: a NaN in `b` comes through, and one in `a` does not.
 HWY_INLINE Vector greater_or_second(Vector a, Vector b) {
   return HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 ? hn::Max(a, b) : hn::IfThenElse(hn::Gt(a, b), a, b);

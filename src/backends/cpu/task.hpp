@@ -32,6 +32,9 @@ struct Frame {
   T* at(const BufferView& view) const {
     return view.buffer < 0 ? nullptr : reinterpret_cast<T*>(addresses[view.buffer]) + view.window.offset;
   }
+  const float* start_of(const ContractionStep::Factor& factor) const {
+    return reinterpret_cast<const float*>(addresses[factor.buffer]) + factor.offset;
+  }
 };
 
 /// A step with its loops, blocks and thread count worked out.
@@ -78,6 +81,7 @@ class Task {
 // Each keeps a reference to its step.
 std::unique_ptr<Task> make_fused_task(const FusedStep& step, int threads);
 std::unique_ptr<Task> make_contraction_task(const ContractionStep& step, int threads);
+std::unique_ptr<Task> make_wide_product_task(const ContractionStep& step, int threads);
 std::unique_ptr<Task> make_attention_task(const CallStep& step, int threads);
 std::unique_ptr<Task> make_gru_task(const CallStep& step, int threads);
 std::unique_ptr<Task> make_hamming_task(const CallStep& step, int threads);

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+
+#include "backends/cpu/task.hpp"
+#include "ir/operation.hpp"
+
+// Convolutions and poolings that a matrix product over channels serves badly. Each becomes a contraction with
+// a `form` of the back end's own, which pads as it reads.
+namespace plait::detail::cpu {
+
+/// A window that slides over the height and width of images.
+struct Stencil {
+  enum class Method : std::uint8_t {
+    /// Images are NCHW and weights `[O, C/G, KH, KW]`. The space is `[N, O, OH * OW]`.
+    planar,
+    /// One channel a group. Images are NHWC and weights `[KH * KW, C]`. The space is `[1, N * OH * OW, C]`.
+    channels_last,
+    /// 3x3 and one group, with the images and the space of `channels_last`. See `winograd_weights`.
+    winograd,
+  };
+  /// Without `weighted` the second operand means nothing.
+  enum class Fold : std::uint8_t { weighted, sum, maximum };
+  using Pair = std::array<int64_t, 2>;
+
+  Method method = Method::planar;
+  Fold fold = Fold::weighted;
+  int64_t images = 1, groups = 1, group_inputs = 1, group_outputs = 1;
+  Pair input = {}, output = {}, kernel = {}, strides = {}, dilations = {}, before = {};
+  /// The side of the square of outputs that Winograd's method makes at once: 2 or 4.
+  int64_t tile = 0;
+
+  int64_t taps() const { return kernel[0] * kernel[1]; }
+  int64_t span(int axis) const { return (kernel[axis] - 1) * dilations[axis] + 1; }
+  Shape space() const;
+  /// Whether the planar method's padded copy of a few rows is of a sensible size.
+  bool fits_scratch() const;
+
+  static Stencil of(const Attributes& attributes);
+  Attributes attributes() const;
+};
+
+/// For `Target::rewrite`: a faster form of a "convolution" or an "average_pool_2d", if there is one.
+std::optional<Tensors> rewrite_sliding(const Call& call, const std::function<bool(const Tensor&)>& is_weight);
+
+/// Weights `[O, C, 3, 3]` transformed for tiles of that side, as `[panel, (tile + 2)^2, C, panel width]`.
+Tensor winograd_weights(const Tensor& weight, int64_t tile);
+
+/// `step` gives the operands and the epilogue.
+std::unique_ptr<Task> make_stencil_task(const Stencil& stencil, const ContractionStep& step, int threads);
+std::unique_ptr<Task> make_winograd_task(const Stencil& stencil, const ContractionStep& step, int threads);
+/// For a "max_pool" over two axes whose indices nothing reads; else null.
+std::unique_ptr<Task> make_plain_pool_task(const CallStep& step, int threads);
+
+}  // namespace plait::detail::cpu

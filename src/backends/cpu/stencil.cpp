@@ -1,0 +1,326 @@
+// Convolutions with few channels a group, and poolings, computed tap by tap.
+#include "backends/cpu/convolution.hpp"
+#include "backends/cpu/epilogue.hpp"
+#include "backends/cpu/grid.hpp"
+#include "backends/cpu/machine.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/stencil.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/simd-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace plait::detail::cpu::HWY_NAMESPACE {
+
+using Fold = Stencil::Fold;
+
+constexpr float neutral(Fold fold) { return fold == Fold::maximum ? -infinity : 0; }
+
+/// `weight` is called only if the fold has weights.
+template <Fold fold, class Weight>
+HWY_INLINE Vector fold_in(Vector total, Vector x, const Weight& weight) {
+  if constexpr (fold == Fold::weighted) return hn::MulAdd(weight(), x, total);
+  return fold == Fold::sum ? total + x : maximum(total, x);
+}
+
+/// Copies every `stride`-th element. With a stride of 2 it reads nothing past the last one.
+HWY_INLINE void copy_strided(const float* from, int64_t stride, int64_t count, float* to) {
+  if (stride > 2 || lanes == 1) {
+    for (int64_t i = 0; i < count; ++i) to[i] = from[i * stride];
+    return;
+  }
+  for (int64_t i = 0; i < count; i += lanes) {
+    const int64_t left = (count - i - 1) * stride + 1;
+    Vector value = Partial(left).load(from + i * stride);
+#if HWY_TARGET != HWY_SCALAR
+    if (stride == 2) {
+      const Vector upper = Partial(std::max<int64_t>(left - lanes, 0)).load(from + 2 * i + lanes);
+      value = hn::ConcatEven(Floats(), upper, value);
+    }
+#endif
+    Partial(count - i).store(value, to + i);
+  }
+}
+
+/// What both layouts share: the operands, and tasks that are each a stretch of like items.
+class StencilTask : public Task {
+ public:
+  void run(const Frame& frame) const override {
+    const int64_t tasks = std::min<int64_t>(items_, threads() == 1 ? 1 : 4 * int64_t{threads()});
+    parallel_for(threads(), tasks, [&](int64_t task, int thread) {
+      Epilogue::Run epilogue(*epilogue_, frame, thread_scratch(frame, thread, epilogue_scratch_));
+      run_items(frame, thread, epilogue, items_ * task / tasks, items_ * (task + 1) / tasks);
+    });
+  }
+
+ protected:
+  StencilTask(const Stencil& stencil, ContractionStep step, int threads)
+      : stencil_(stencil), step_(std::move(step)) {
+    choose_threads(threads, static_cast<double>(element_count(stencil.space())) *
+                                static_cast<double>(stencil.group_inputs * stencil.taps() + 8) / lanes);
+  }
+
+  /// Sets scratch aside for a tile of sums and the epilogue on it.
+  void prepare_epilogue(TileShape tile) {
+    epilogue_ = std::make_unique<Epilogue>(step_.epilogue, tile, tile.columns);
+    sum_scratch_ = reserve_for_each_thread(tile.rows * tile.columns * sizeof(float));
+    epilogue_scratch_ = reserve_for_each_thread(epilogue_->scratch_bytes());
+    sum_stride_ = epilogue_->only_stores() ? epilogue_->result_stride() : tile.columns;
+  }
+  float* sums_at(const Frame& frame, int thread, const Epilogue::Index& index) const {
+    return epilogue_->only_stores() ? epilogue_->result(frame, index)
+                                    : thread_scratch<float>(frame, thread, sum_scratch_);
+  }
+
+  virtual void run_items(const Frame& frame, int thread, Epilogue::Run& epilogue, int64_t first,
+                         int64_t end) const = 0;
+
+  Stencil stencil_;
+  ContractionStep step_;
+  int64_t items_ = 0, sum_stride_ = 0;
+
+ private:
+  std::unique_ptr<Epilogue> epilogue_;
+  std::size_t sum_scratch_ = 0, epilogue_scratch_ = 0;
+};
+
+/// An item is a band of output rows of one group. Its input is copied with padding, and with each phase of a
+/// stride in a plane of its own. Every tap is then one stream through all the rows, so narrow images fill
+/// the vectors too. The sums that straddle two rows are dropped.
+class PlanarTask final : public StencilTask {
+ public:
+  PlanarTask(const Stencil& stencil, const ContractionStep& step, int threads)
+      : StencilTask(stencil, step, threads) {
+    const auto [height, width] = stencil.output;
+    for (const int axis : {0, 1}) phases_[axis] = std::min(stencil.strides[axis], stencil.span(axis));
+    pitch_ = width + halo(1);
+    // One row's padding on the right can be the next one's on the left.
+    const int64_t after = pitch_ - stencil.before[1] - stencil.input[1];
+    if (stencil.strides[1] == 1)
+      pitch_ = std::max(width, pitch_ - std::clamp<int64_t>(after, 0, stencil.before[1]));
+
+    const int64_t planes = stencil.group_inputs * phases_[0] * phases_[1];
+    const int64_t room =
+        (stencil.group_inputs == 1 ? l1_bytes() / 3 : l2_bytes() / 4) / int64_t{sizeof(float)};
+    const int64_t shares = ceil_div(this->threads(), stencil.images * stencil.groups);
+    const int64_t tallest = std::max(room / (planes * pitch_), 4 * halo(0) + 1);
+    band_ = ceil_div(height, round_up(ceil_div(height, tallest), shares));
+    bands_ = ceil_div(height, band_);
+    items_ = stencil.images * stencil.groups * bands_;
+    plane_size_ = (band_ + halo(0)) * pitch_;
+    staged_size_ = planes * plane_size_ + halo(1) + run_length;
+    for (int64_t channel = 0; channel < stencil.group_inputs; ++channel) {
+      for (int64_t y = 0; y < stencil.span(0); y += stencil.dilations[0]) {
+        for (int64_t x = 0; x < stencil.span(1); x += stencil.dilations[1]) {
+          taps_.push_back(plane_of(channel, y % stencil.strides[0], x % stencil.strides[1]) +
+                          y / stencil.strides[0] * pitch_ + x / stencil.strides[1]);
+        }
+      }
+    }
+    strip_ = even_part(stencil.group_outputs, strip_rows, 1);
+    flat_stride_ = round_up(band_ * pitch_, run_length);
+    staged_scratch_ = reserve_for_each_thread(staged_size_ * sizeof(float));
+    flat_scratch_ = reserve_for_each_thread(strip_ * flat_stride_ * sizeof(float));
+    prepare_epilogue({strip_, band_ * width});
+  }
+
+ private:
+  static constexpr int64_t run_length = int64_t{4} * lanes;
+
+  int64_t halo(int axis) const { return (stencil_.span(axis) - 1) / stencil_.strides[axis]; }
+  int64_t plane_of(int64_t channel, int64_t y, int64_t x) const {
+    return ((channel * phases_[0] + y) * phases_[1] + x) * plane_size_;
+  }
+
+  /// The padding at the sides is there already, and with one band that above and below.
+  HWY_FLATTEN void stage(const float* image, int64_t first_row, float* staged) const {
+    const auto [height, width] = stencil_.input;
+    const auto [down, across] = stencil_.strides;
+    for (int64_t phase_x = 0; phase_x < phases_[1]; ++phase_x) {
+      const int64_t shift = phase_x - stencil_.before[1];
+      const int64_t first = shift < 0 ? ceil_div(-shift, across) : 0;
+      const int64_t count = std::min(pitch_, ceil_div(width - shift, across)) - first;
+      for (int64_t channel = 0; channel < stencil_.group_inputs && count > 0; ++channel) {
+        for (int64_t phase_y = 0; phase_y < phases_[0]; ++phase_y) {
+          float* to = staged + plane_of(channel, phase_y, phase_x) + first;
+          int64_t y = first_row * down + phase_y - stencil_.before[0];
+          for (int64_t row = 0; row < band_ + halo(0); ++row, y += down, to += pitch_) {
+            if (y >= 0 && y < height)
+              copy_strided(image + (channel * height + y) * width + first * across + shift, across, count,
+                           to);
+            else if (bands_ > 1)
+              std::fill_n(to, count, neutral(stencil_.fold));
+          }
+        }
+      }
+    }
+  }
+
+  template <Fold fold, int outputs>
+  HWY_FLATTEN void fold_taps(const float* staged, const float* weights, int64_t length, float* flat) const {
+    constexpr int vectors = outputs <= 2 ? 4 : vector_registers / 8;
+    const int64_t depth = std::ssize(taps_), *taps = taps_.data(), stride = flat_stride_;
+    for (int64_t at = 0; at < length; at += int64_t{vectors} * lanes) {
+      Vector totals[outputs][vectors];
+      unrolled<outputs>(
+          [&](int i) { unrolled<vectors>([&](int j) { totals[i][j] = splat(neutral(fold)); }); });
+      for (int64_t k = 0; k < depth; ++k) {
+        Vector x[vectors];
+        unrolled<vectors>([&](int64_t j) { x[j] = load(staged + taps[k] + at + j * lanes); });
+        unrolled<outputs>([&](int i) {
+          const auto weight = [&] { return splat(weights[i * depth + k]); };
+          unrolled<vectors>([&](int j) { totals[i][j] = fold_in<fold>(totals[i][j], x[j], weight); });
+        });
+      }
+      unrolled<outputs>([&](int i) {
+        unrolled<vectors>([&](int64_t j) { store(totals[i][j], flat + i * stride + at + j * lanes); });
+      });
+    }
+  }
+
+  auto folder(int64_t outputs) const {
+    constexpr Fold weighted = Fold::weighted;
+    if (stencil_.fold == Fold::sum) return &PlanarTask::fold_taps<Fold::sum, 1>;
+    if (stencil_.fold == Fold::maximum) return &PlanarTask::fold_taps<Fold::maximum, 1>;
+    return std::array{
+        &PlanarTask::fold_taps<weighted, 1>, &PlanarTask::fold_taps<weighted, 2>,
+        &PlanarTask::fold_taps<weighted, 3>, &PlanarTask::fold_taps<weighted, 4>,
+        &PlanarTask::fold_taps<weighted, 5>, &PlanarTask::fold_taps<weighted, strip_rows>}[outputs - 1];
+  }
+
+  void run_items(const Frame& frame, int thread, Epilogue::Run& epilogue, int64_t first,
+                 int64_t end) const override {
+    auto* staged = thread_scratch<float>(frame, thread, staged_scratch_);
+    auto* flat = thread_scratch<float>(frame, thread, flat_scratch_);
+    std::fill_n(staged, staged_size_, neutral(stencil_.fold));
+    const int64_t width = stencil_.output[1],
+                  group_size = stencil_.group_inputs * stencil_.input[0] * stencil_.input[1];
+    for (int64_t item = first; item < end; ++item) {
+      const int64_t group = item / bands_, top = item % bands_ * band_;
+      const int64_t rows = std::min(band_, stencil_.output[0] - top);
+      stage(frame.start_of(step_.a) + group * group_size, top, staged);
+      for (int64_t done = 0; done < stencil_.group_outputs; done += strip_) {
+        const int64_t outputs = std::min(strip_, stencil_.group_outputs - done);
+        const int64_t channel = group % stencil_.groups * stencil_.group_outputs + done;
+        const float* weights = frame.start_of(step_.b) + channel * std::ssize(taps_);
+        (this->*folder(outputs))(staged, weights, (rows - 1) * pitch_ + width, flat);
+        const Epilogue::Index index = {group / stencil_.groups, channel, top * width};
+        float* sums = sums_at(frame, thread, index);
+        for (int64_t i = 0; i < outputs; ++i) {
+          for (int64_t row = 0; row < rows; ++row)
+            copy_strided(flat + i * flat_stride_ + row * pitch_, 1, width,
+                         sums + i * sum_stride_ + row * width);
+        }
+        epilogue.aim(index);
+        epilogue.finish(sums, {outputs, rows * width});
+      }
+    }
+  }
+
+  Stencil::Pair phases_ = {};
+  int64_t pitch_ = 0, band_ = 0, bands_ = 0, strip_ = 0, plane_size_ = 0, staged_size_ = 0, flat_stride_ = 0;
+  Ints taps_;
+  std::size_t staged_scratch_ = 0, flat_scratch_ = 0;
+};
+
+/// An item is a stretch of one output row. Vectors run along the channels, and taps in the padding are
+/// skipped.
+template <Fold fold>
+class ChannelsLastTask final : public StencilTask {
+ public:
+  ChannelsLastTask(const Stencil& stencil, const ContractionStep& step, int threads)
+      : StencilTask(stencil, step, threads),
+        stretch_(even_part(stencil.output[1], std::max<int64_t>(l1_bytes() / 8 / stencil.groups, 8), 1)) {
+    items_ = stencil.images * stencil.output[0] * ceil_div(stencil.output[1], stretch_);
+    for (const int axis : {0, 1}) {
+      for (int64_t output = 0; output < stencil.output[axis]; ++output) {
+        const int64_t start = output * stencil.strides[axis] - stencil.before[axis],
+                      step_size = stencil.dilations[axis];
+        inside_[axis].emplace_back(
+            start < 0 ? ceil_div(-start, step_size) : 0,
+            std::min(stencil.kernel[axis], ceil_div(stencil.input[axis] - start, step_size)));
+      }
+    }
+    prepare_epilogue({stretch_, stencil.groups});
+  }
+
+ private:
+  /// Folds neighbouring windows that have the same taps inside the image. `corner` is the first one's.
+  template <int pixels>
+  HWY_INLINE void fold_windows(const float* corner, const float* weights, int64_t y, int64_t x,
+                               float* sums) const {
+    const int64_t channels = stencil_.groups, apart = stencil_.strides[1] * channels, stride = sum_stride_;
+    const int64_t across = stencil_.dilations[1] * channels,
+                  down = stencil_.dilations[0] * stencil_.input[1] * channels;
+    const auto [top, bottom] = inside_[0][y];
+    const auto [left, right] = inside_[1][x];
+    for (int64_t channel = 0; channel < channels; channel += lanes) {
+      const Partial partial(channels - channel);
+      Vector totals[pixels];
+      unrolled<pixels>([&](int i) { totals[i] = splat(neutral(fold)); });
+      for (int64_t row = top; row < bottom; ++row) {
+        const float* from = corner + row * down + left * across + channel;
+        const float* weight = weights + (row * stencil_.kernel[1] + left) * channels + channel;
+        for (int64_t tap = left; tap < right; ++tap, from += across, weight += channels) {
+          unrolled<pixels>([&](int i) {
+            totals[i] = fold_in<fold>(totals[i], partial.load(from + i * apart),
+                                      [&] { return partial.load(weight); });
+          });
+        }
+      }
+      unrolled<pixels>([&](int i) { partial.store(totals[i], sums + i * stride + channel); });
+    }
+  }
+
+  HWY_FLATTEN void run_items(const Frame& frame, int thread, Epilogue::Run& epilogue, int64_t first,
+                             int64_t end) const override {
+    const auto [height, width] = stencil_.output;
+    const int64_t stretches = ceil_div(width, stretch_), channels = stencil_.groups;
+    const float* weights = frame.start_of(step_.b);
+    for (int64_t item = first; item < end; ++item) {
+      const int64_t row = item / stretches, y = row % height, start = item % stretches * stretch_;
+      const int64_t stop = std::min(start + stretch_, width);
+      const int64_t top = row / height * stencil_.input[0] + y * stencil_.strides[0] - stencil_.before[0];
+      const float* corners =
+          frame.start_of(step_.a) + (top * stencil_.input[1] - stencil_.before[1]) * channels;
+      const Epilogue::Index index = {0, row * width + start, 0};
+      float* sums = sums_at(frame, thread, index);
+      for (int64_t x = start; x < stop;) {
+        const float* corner = corners + x * stencil_.strides[1] * channels;
+        const bool are_alike = x + 4 <= stop && inside_[1][x] == inside_[1][x + 3];
+        are_alike ? fold_windows<4>(corner, weights, y, x, sums + (x - start) * sum_stride_)
+                  : fold_windows<1>(corner, weights, y, x, sums + (x - start) * sum_stride_);
+        x += are_alike ? 4 : 1;
+      }
+      epilogue.aim(index);
+      epilogue.finish(sums, {stop - start, channels});
+    }
+  }
+
+  int64_t stretch_;
+  /// For each output row and column: the first tap inside the image, and the first after that outside.
+  std::array<std::vector<std::pair<int64_t, int64_t>>, 2> inside_;
+};
+
+std::unique_ptr<Task> make_vector_stencil(const Stencil& stencil, const ContractionStep& step, int threads) {
+  if (stencil.method == Stencil::Method::planar) return std::make_unique<PlanarTask>(stencil, step, threads);
+  switch (stencil.fold) {
+    case Fold::weighted: return std::make_unique<ChannelsLastTask<Fold::weighted>>(stencil, step, threads);
+    case Fold::sum: return std::make_unique<ChannelsLastTask<Fold::sum>>(stencil, step, threads);
+    default: return std::make_unique<ChannelsLastTask<Fold::maximum>>(stencil, step, threads);
+  }
+}
+
+}  // namespace plait::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace plait::detail::cpu {
+
+std::unique_ptr<Task> make_stencil_task(const Stencil& stencil, const ContractionStep& step, int threads) {
+  return PLAIT_SIMD_CHOICE(make_vector_stencil)(stencil, step, threads);
+}
+
+}  // namespace plait::detail::cpu
+#endif

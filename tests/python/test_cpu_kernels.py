@@ -1,0 +1,136 @@
+"""The CPU's own kernels on random problems, large enough to reach each method and its edges."""
+
+import numpy as np
+import oracles
+import pytest
+from harness import assert_close, assert_same, evaluate, random, trace
+
+import plait
+
+pytestmark = pytest.mark.only_on("cpu")
+
+
+def evaluate_alone_and_shared(build, arrays):
+    """The results on one thread, which five must repeat bit for bit."""
+    results = evaluate(build, arrays, "cpu", threads=1)
+    for shared, alone in zip(evaluate(build, arrays, "cpu", threads=5), results):
+        assert_same(shared, alone)
+    return results
+
+
+def sliding(rng, layout):
+    pair = lambda *choices: [int(n) for n in rng.choice(choices, 2)]  # noqa: E731
+    return {
+        "strides": pair(1, 1, 2, 3),
+        "dilations": pair(1, 1, 1, 2),
+        "padding": pair(0, 1, 3),
+        "padding_end": pair(0, 1, 2),
+        "layout": layout,
+    }
+
+
+def images(rng, channels, layout):
+    count, height, width = rng.integers(1, 4), *rng.integers(13, 75, 2)
+    return random((count, channels, height, width) if layout == "nchw" else (count, height, width, channels))
+
+
+def check_convolution(x, weight, **options):
+    bias = random(len(weight), seed=2)
+
+    def build(x):
+        y = plait.convolution(x, x.graph.constant(weight), bias=x.graph.constant(bias), **options)
+        return [y, plait.convolution(-x, x.graph.constant(weight), **options)]
+
+    with_bias, plain = evaluate_alone_and_shared(build, [x])
+    wide = x.astype("float64")
+    assert_close(with_bias, oracles.convolution(wide, weight, bias, **options), slack=4)
+    assert_close(plain, oracles.convolution(-wide, weight, **options), slack=4)
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize("seed", range(16))
+def test_convolution_with_narrow_groups(seed, layout):
+    rng = np.random.default_rng(seed)
+    groups, inputs, outputs = [(21, 1, 1), (3, 1, 2), (4, 5, 7), (1, 3, 17)][seed % 4]
+    weight = random((groups * outputs, inputs, *rng.choice([1, 2, 3, 5], 2)), seed=1)
+    check_convolution(images(rng, groups * inputs, layout), weight, groups=groups, **sliding(rng, layout))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_3x3_convolution(seed):
+    rng = np.random.default_rng(seed)
+    x = random((rng.integers(1, 3), rng.integers(16, 40), *rng.integers(*[(11, 16), (23, 40)][seed % 2], 2)))
+    weight = random((rng.integers(16, 90), x.shape[1], 3, 3), seed=1)
+    check_convolution(x, weight, padding=[1, seed % 3], padding_end=[seed % 2, 1])
+
+
+def test_3x3_convolution_follows_its_variable():
+    x, weight = random((1, 16, 24, 24)), random((16, 16, 3, 3), seed=1)
+    graph = plait.Graph()
+    variable = graph.variable("weight", weight)
+    executable = plait.compile([plait.convolution(graph.input("x", "float32", x.shape), variable)])
+    for value in (weight, weight[::-1]):
+        variable.set(value)
+        expected = oracles.convolution(x.astype("float64"), value)
+        assert_close(executable.run({"x": x})[0].numpy(), expected, slack=4)
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize("seed", range(10))
+def test_pooling(seed, layout):
+    rng = np.random.default_rng(seed)
+    x = images(rng, 19, layout)
+    options = {**sliding(rng, layout), "kernel": [4, 5], "ceil_mode": seed % 3 == 0}
+    (averages,) = evaluate_alone_and_shared(lambda x: plait.average_pool_2d(x, **options), [x])
+    assert_close(averages, oracles.average_pool(x.astype("float64"), **options))
+
+    x = np.choose(rng.choice(3, x.shape, p=[0.2, 0.79, 0.01]), [x.round(), -np.inf, np.nan]).astype("float32")
+    values, indices = oracles.max_pool(x, **options)
+    np.testing.assert_array_equal(
+        *evaluate_alone_and_shared(lambda x: plait.max_pool_2d(x, **options), [x]), values
+    )
+    both = evaluate_alone_and_shared(lambda x: plait.max_pool_2d_with_indices(x, **options), [x])
+    assert_same(both[0], values)
+    assert_same(both[1], indices)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("seed", range(16))
+def test_matrix_product(seed, dtype):
+    rng = np.random.default_rng(seed)
+    rows, depth, columns = (int(np.exp(n)) for n in rng.uniform(0, [6, 7.5, 6]))
+    a, b = random((rows, depth), dtype), random((depth, columns), dtype, seed=1)
+
+    def build(a, b, a_transposed, b_transposed):
+        return [
+            a @ b,
+            a_transposed.transpose() @ b_transposed.transpose(),
+            (a @ a.graph.constant(weight)).abs(),
+        ]
+
+    weight = b
+    plain, transposed, packed = evaluate_alone_and_shared(build, [a, b, a.T.copy(), b.T.copy()])
+    expected = a.astype("float64") @ b
+    for actual, wanted in ((plain, expected), (transposed, expected), (packed, np.abs(expected))):
+        assert_close(actual, wanted, slack=4)
+
+
+@pytest.mark.parametrize("mask_shape", [None, (1, -1), (-2, -1), (-2, 1)])
+@pytest.mark.parametrize(("queries", "keys", "depth"), [(1, 300, 40), (3, 17, 64), (70, 205, 24), (17, 5, 3)])
+@pytest.mark.parametrize("keys_first", [False, True])
+def test_attention(queries, keys, depth, mask_shape, keys_first):
+    q, k, v = (random((3, n, width), seed=n) for n, width in ((queries, depth), (keys, depth), (keys, 37)))
+    mask = random([{1: 1, -1: keys, -2: queries}[n] for n in mask_shape or (1, 1)], seed=4) * 3
+    mask[..., : mask.shape[-1] // 2] = -np.inf
+
+    def build(q, k, v, mask):
+        scores = q @ (k.transpose() if keys_first else k) / 4
+        return (scores + mask if mask_shape else scores).softmax() @ v
+
+    arrays = [q, k if keys_first else k.mT.copy(), v, mask]
+    assert "attention(" in plait.compile(trace(build, arrays)[0]).specialize().text
+    scores = q.astype("float64") @ k.mT / 4 + (mask if mask_shape else 0)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    assert_close(
+        *evaluate_alone_and_shared(build, arrays), weights / weights.sum(-1, keepdims=True) @ v, slack=4
+    )
