@@ -169,12 +169,14 @@ struct type_caster<std::optional<T>> : plait::python::HoldingCaster<std::optiona
   }
 };
 
-/// One integer or one tensor stands for a list of one.
+/// One number or one tensor stands for a list of one.
 template <class T>
 struct type_caster<std::vector<T>> : plait::python::HoldingCaster<std::vector<T>> {
-  static constexpr bool takes_one = std::is_same_v<T, int64_t> || std::is_same_v<T, plait::Tensor>;
+  static constexpr bool takes_one =
+      std::is_same_v<T, int64_t> || std::is_same_v<T, double> || std::is_same_v<T, plait::Tensor>;
   static constexpr auto Name =
       const_name<std::is_same_v<T, int64_t>>(io_name("int | ", ""), const_name("")) +
+      const_name<std::is_same_v<T, double>>(io_name("float | ", ""), const_name("")) +
       const_name<std::is_same_v<T, plait::Tensor>>(io_name("plait.Tensor | ", ""), const_name("")) +
       io_name("collections.abc.Sequence", "list") + const_name("[") + make_caster<T>::Name + const_name("]");
 

@@ -6,10 +6,25 @@
 namespace plait::python {
 
 template <class Options>
-auto window_keywords() {
+auto sliding_keywords() {
   return std::tuple(Keyword{"strides", &Options::strides}, Keyword{"dilations", &Options::dilations},
                     Keyword{"padding", &Options::padding}, Keyword{"padding_end", &Options::padding_end},
-                    Keyword{"padding_style", &Options::padding_style}, Keyword{"layout", &Options::layout});
+                    Keyword{"padding_style", &Options::padding_style});
+}
+
+template <class Options>
+auto window_keywords() {
+  return std::tuple_cat(sliding_keywords<Options>(), std::tuple(Keyword{"layout", &Options::layout}));
+}
+
+inline auto resize_keywords() {
+  using Resize = ResizeOptions;
+  return std::tuple(Keyword{"interpolation", &Resize::interpolation},
+                    Keyword{"coordinates", &Resize::coordinates}, Keyword{"rounding", &Resize::rounding},
+                    Keyword{"antialias", &Resize::antialias},
+                    Keyword{"exclude_outside", &Resize::exclude_outside},
+                    Keyword{"cubic_coefficient", &Resize::cubic_coefficient}, Keyword{"axes", &Resize::axes},
+                    Keyword{"layout", &Resize::layout});
 }
 
 inline auto pool_keywords() {

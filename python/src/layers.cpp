@@ -119,6 +119,25 @@ void bind_weighted(nb::module_& scope) {
                      std::tuple(Keyword{"groups", &Convolution::groups}, Keyword{"bias", &Convolution::bias},
                                 Keyword{"name", &Convolution::name})),
       "channels"_a);
+  using Transposed = nn::ConvolutionTransposeOptions;
+  define_layer<nn::ConvolutionTranspose, Layer, std::int64_t, const Transposed&>(
+      scope, "ConvolutionTranspose", "`convolution_transpose` over as many spatial axes as the input has.",
+      std::tuple_cat(std::tuple(Keyword{"kernel", &Transposed::kernel}), window_keywords<Transposed>(),
+                     std::tuple(Keyword{"groups", &Transposed::groups},
+                                Keyword{"output_padding", &Transposed::output_padding},
+                                Keyword{"bias", &Transposed::bias}, Keyword{"name", &Transposed::name})),
+      "channels"_a);
+  using Attention = nn::AttentionOptions;
+  using Attended = nn::AttentionInputs;
+  auto attention = define_layer<nn::Attention, Layer, std::int64_t, std::int64_t, const Attention&>(
+      scope, "Attention", "Multi-head attention over `[...,steps,features]`.",
+      std::tuple(Keyword{"key_heads", &Attention::key_heads}, Keyword{"causal", &Attention::causal},
+                 Keyword{"bias", &Attention::bias}, Keyword{"name", &Attention::name}),
+      "units"_a, "heads"_a);
+  define(attention, "__call__", &nn::Attention::operator(), "",
+         std::tuple(Keyword{"source", &Attended::source}, Keyword{"mask", &Attended::mask},
+                    Keyword{"key_length", &Attended::key_length}),
+         "x"_a);
   define_layer<nn::Embedding, Layer, std::int64_t, std::int64_t, const Embedding&>(
       scope, "Embedding", "The rows of a table that the input's integers name.",
       std::tuple(Keyword{"dtype", &Embedding::dtype}, Keyword{"name", &Embedding::name}), "count"_a,
@@ -146,6 +165,20 @@ void bind_others(nb::module_& scope) {
       std::tuple(Keyword{"momentum", &BatchNorm::momentum}, Keyword{"epsilon", &BatchNorm::epsilon},
                  Keyword{"affine", &BatchNorm::affine}, Keyword{"layout", &BatchNorm::layout},
                  Keyword{"name", &BatchNorm::name}));
+  using RmsNorm = nn::RmsNormOptions;
+  define_layer<nn::RmsNorm, Layer, const RmsNorm&>(
+      scope, "RmsNorm", "`rms_norm` over the last axis.",
+      std::tuple(Keyword{"epsilon", &RmsNorm::epsilon}, Keyword{"affine", &RmsNorm::affine},
+                 Keyword{"name", &RmsNorm::name}));
+  using GroupNorm = nn::GroupNormOptions;
+  define_layer<nn::GroupNorm, Layer, std::int64_t, const GroupNorm&>(
+      scope, "GroupNorm", "`group_norm`.",
+      std::tuple(Keyword{"epsilon", &GroupNorm::epsilon}, Keyword{"affine", &GroupNorm::affine},
+                 Keyword{"layout", &GroupNorm::layout}, Keyword{"name", &GroupNorm::name}),
+      "groups"_a);
+  define_layer<nn::L2Pool, nn::Model, const PoolOptions&>(scope, "L2Pool", "`l2_pool_2d`.", pool_keywords());
+  define_layer<nn::Upsample, nn::Model, const std::vector<double>&, const ResizeOptions&>(
+      scope, "Upsample", "`resize_by`.", resize_keywords(), "scales"_a);
   define_layer<nn::Dropout, nn::Model, double>(scope, "Dropout", "`dropout`: active only in training.",
                                                "rate"_a = 0.5);
   define_layer<nn::MaxPool, nn::Model, const PoolOptions&>(scope, "MaxPool", "`max_pool_2d`.",

@@ -19,6 +19,8 @@ NB_MODULE(_core, scope) {
   bind_control_flow(scope);
   bind_selection(scope);
   bind_lstm(scope);
+  bind_geometry(scope);
+  bind_mathematics(scope);
   bind_executables(scope);
   nb::module_ nn = scope.def_submodule("nn", "Layers and models.");
   bind_layers(nn);

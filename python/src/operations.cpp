@@ -28,11 +28,6 @@ void bind_accumulation(nb::module_& scope) {
          "axis"_a);
   define(scope, "cumulative_product", &cumulative_product, "The running product along `axis`.", cumulative,
          "x"_a, "axis"_a);
-  define_enum<ScatterMode>(scope, "ScatterMode", "How an update meets the element that it lands on.",
-                           {"set", "add", "multiply", "min", "max"});
-  define(scope, "scatter", &scatter, "`x` with `updates` in the slices that `indices` name.",
-         std::tuple(Keyword{"axis", &ScatterOptions::axis}, Keyword{"mode", &ScatterOptions::mode}), "x"_a,
-         "indices"_a, "updates"_a);
 }
 
 void bind_normalization(nb::module_& scope) {

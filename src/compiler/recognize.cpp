@@ -4,6 +4,7 @@
 #include "compiler/passes.hpp"
 #include "ir/scalar_math.hpp"
 #include "ops/build.hpp"
+#include "ops/quantized_matmul.hpp"
 
 namespace plait::detail {
 namespace {
@@ -72,6 +73,10 @@ class Recognizer {
     if (scores->mask.is_defined()) scores->mask = batched(scores->mask.broadcast_to(weights.shape()));
     return apply("attention", {batched(scores->q), batched(scores->k), batched(call[1]), scores->mask},
                  {{"scale", scores->scale}, {"zeroes_nan", unguarded.has_value()}});
+  }
+
+  std::optional<Tensor> quantized_product(const Call& call) const {
+    return fuse_quantized_matmul(call, [&](const Tensor& x) { return producer(x); });
   }
 
  private:
@@ -255,7 +260,10 @@ Tensor recognize(const Tensor& result, const ValueSet& pinned) {
   const Node& node = call.node();
   if (!is_floating(result.dtype()) || type_of(result).size() == 0) return result;
   const Recognizer recognizer(Access::graph(result), pinned);
-  if (node.is("matmul")) return recognizer.attention(call).value_or(result);
+  if (node.is("matmul")) {
+    if (std::optional<Tensor> product = recognizer.quantized_product(call)) return *std::move(product);
+    return recognizer.attention(call).value_or(result);
+  }
   if (node.is("multiply") || node.is("divide")) {
     if (std::optional<Tensor> norm = recognizer.layer_norm(call)) return *std::move(norm);
   } else if (!node.is("add")) {

@@ -2,6 +2,8 @@
 
 #include "compiler/control_flow.hpp"
 #include "compiler/specializer.hpp"
+#include "ops/complex.hpp"
+#include "plait/ops/complex.hpp"
 
 namespace plait::detail {
 namespace {
@@ -41,7 +43,8 @@ Dataflow Specializer::run() {
   graph_->rewriter = this;
   try {
     const TensorList results = replay_body({source_.graph, {}, joined(source_.outputs, source_.updates)}, {});
-    dataflow.outputs = values_in(part(results, 0, std::ssize(source_.outputs)));
+    for (const Tensor& output : part(results, 0, std::ssize(source_.outputs)))
+      dataflow.outputs.push_back(value_of(as_stored(output)));
   } catch (const StageEnd& end) {
     dataflow.outputs = end.outputs;
     dataflow.questions = end.questions;
@@ -55,7 +58,7 @@ Dataflow Specializer::run() {
   }
   for (const auto& [id, value] : written_) {
     const std::shared_ptr<Variable>& variable = graph_->nodes[id].variable;
-    dataflow.writes.push_back({variable, value_of(value), observed.contains(variable.get())});
+    dataflow.writes.push_back({variable, value_of(as_stored(value)), observed.contains(variable.get())});
   }
   return without_earlier_stages(dataflow);
 }
@@ -84,6 +87,7 @@ Tensors Specializer::rewrite(Node node) {
   if (resolve_attributes(node)) return add_node(graph_, std::move(node));
   const Call call(graph_, node);
   if (node.is("shape_of")) return constant(call.graph(), call.sizes(0));
+  if (involves_complex(node)) return split_complex(call);
   if (node.is("gradients")) return expand_gradients(call);
   if (is_control_flow(node) && !call->flag("is_concrete")) return specialize_control_flow(call);
   if (!std::ranges::all_of(node.results, &TensorType::is_static))
@@ -206,6 +210,10 @@ Dataflow specialize(const Source& source, const Specialization& specialization, 
 }
 
 Tensor write_through(const Tensor& base, const Tensor& destination, const Tensor& value) {
+  if (base.dtype() == complex64) {
+    return complex(write_through(real(base), real(destination), real(value)),
+                   write_through(imag(base), imag(destination), imag(value)));
+  }
   std::vector<Tensor> chain = {destination};
   while (!chain.back().is(base)) chain.push_back(call_of(chain.back())[0]);
 

@@ -76,10 +76,12 @@ std::vector<Value> Specializer::values_to_hand_on() {
   std::vector<Value> values;
   ValueSet taken(handed_on_.begin(), handed_on_.end());
   const auto offer = [&](const Tensor& tensor) {
-    const Value value = value_of(tensor);
-    if (value.node->id < body_begin_ && value.node->op->kind != OpKind::source &&
-        dependence_of(value).on_feeds && taken.insert(value).second) {
-      values.push_back(value);
+    for (const Value& value :
+         tensor.dtype() == complex64 ? node_of(tensor).inputs : std::vector{value_of(tensor)}) {
+      if (value.node->id < body_begin_ && value.node->op->kind != OpKind::source &&
+          dependence_of(value).on_feeds && taken.insert(value).second) {
+        values.push_back(value);
+      }
     }
   };
   for (const Frame* frame : frames_) {

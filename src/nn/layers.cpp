@@ -39,6 +39,66 @@ Initializer scaled_uniform(int64_t fan_in) {
   return uniform(-bound, bound);
 }
 
+template <class Options>
+void check_filters(const std::string& layer, int64_t channels, const Options& options) {
+  positive(channels, layer + ": channels");
+  positive(options.groups, layer + ": groups");
+  for (const int64_t length : options.kernel) positive(length, layer + ": a kernel's length");
+}
+
+/// The input's channels, and the kernel's length along each of its spatial axes.
+template <class Options>
+std::pair<int64_t, Shape> inputs_and_kernel(const Tensor& x, int64_t channels, const Options& options) {
+  const int64_t inputs = features(x, channel_axis(x, options.layout), 3);
+  if (inputs % options.groups != 0 || channels % options.groups != 0) {
+    fail_in_layer(std::to_string(options.groups) + " groups do not divide both " + std::to_string(inputs) +
+                  " input channels and " + std::to_string(channels) + " output channels");
+  }
+  const std::size_t spatial_rank = x.rank() - 2;
+  const Shape kernel = options.kernel.size() == 1 ? Shape(spatial_rank, options.kernel[0]) : options.kernel;
+  if (kernel.size() != spatial_rank) {
+    fail_in_layer("kernel " + to_string(kernel) + " does not match the spatial axes of " + to_string(x));
+  }
+  return {inputs, kernel};
+}
+
+/// A weight `[channels..., kernel...]`, and a bias unless its length is 0.
+std::pair<Tensor, Tensor> filters(const Layer& layer, const Tensor& x, Shape channels, const Shape& kernel,
+                                  int64_t bias_length) {
+  channels.insert(channels.end(), kernel.begin(), kernel.end());
+  const ArrayDescriptor descriptor{x.dtype(), channels};
+  const Initializer initializer = scaled_uniform(descriptor.size() / std::max<int64_t>(channels[0], 1));
+  const Tensor weight = layer.parameter("weight", descriptor, initializer);
+  return {weight,
+          bias_length > 0 ? layer.parameter("bias", {x.dtype(), {bias_length}}, initializer) : Tensor()};
+}
+
+template <class Result, class Options>
+Result operation_options(const Options& options, const Tensor& bias) {
+  return {.bias = bias,
+          .strides = options.strides,
+          .dilations = options.dilations,
+          .padding = options.padding,
+          .padding_end = options.padding_end,
+          .padding_style = options.padding_style,
+          .groups = options.groups,
+          .layout = options.layout};
+}
+
+/// Gives a norm's options its "scale" and "bias".
+template <class Options>
+void add_affine(const Layer& layer, const ArrayDescriptor& descriptor, Options& options) {
+  options.scale = layer.parameter("scale", descriptor, constant(1));
+  options.bias = layer.parameter("bias", descriptor, constant(0));
+}
+
+int64_t head_width(int64_t units, int64_t heads, int64_t key_heads) {
+  if (positive(units, "Attention: units") % positive(heads, "Attention: heads") != 0 ||
+      heads % positive(key_heads, "Attention: key_heads") != 0)
+    throw Error("Attention: the heads must divide the units, and the key heads the heads");
+  return units / heads;
+}
+
 }  // namespace
 
 Dense::Dense(int64_t units, DenseOptions options)
@@ -53,39 +113,29 @@ Tensor Dense::forward(const Tensor& x) const {
 }
 
 Convolution::Convolution(int64_t channels, ConvolutionOptions options)
-    : Layer(options.name),
-      channels_(positive(channels, "Convolution: channels")),
-      options_(std::move(options)) {
-  positive(options_.groups, "Convolution: groups");
-  for (const int64_t length : options_.kernel) positive(length, "Convolution: a kernel's length");
+    : Layer(options.name), channels_(channels), options_(std::move(options)) {
+  check_filters("Convolution", channels_, options_);
 }
 
 Tensor Convolution::forward(const Tensor& x) const {
-  const int64_t inputs = features(x, channel_axis(x, options_.layout), 3);
-  if (inputs % options_.groups != 0 || channels_ % options_.groups != 0) {
-    fail_in_layer(std::to_string(options_.groups) + " groups do not divide both " + std::to_string(inputs) +
-                  " input channels and " + std::to_string(channels_) + " output channels");
-  }
-  const std::size_t spatial_rank = x.rank() - 2;
-  Shape shape = options_.kernel.size() == 1 ? Shape(spatial_rank, options_.kernel[0]) : options_.kernel;
-  if (shape.size() != spatial_rank) {
-    fail_in_layer("kernel " + to_string(shape) + " does not match the spatial axes of " + to_string(x));
-  }
-  shape.insert(shape.begin(), {channels_, inputs / options_.groups});
+  const auto [inputs, kernel] = inputs_and_kernel(x, channels_, options_);
+  const auto [weight, bias] =
+      filters(*this, x, {channels_, inputs / options_.groups}, kernel, options_.bias ? channels_ : 0);
+  return convolution(x, weight, operation_options<plait::ConvolutionOptions>(options_, bias));
+}
 
-  const ArrayDescriptor descriptor{x.dtype(), shape};
-  const Initializer initializer = scaled_uniform(descriptor.size() / channels_);
-  const Tensor weight = parameter("weight", descriptor, initializer);
-  const Tensor bias = options_.bias ? parameter("bias", {x.dtype(), {channels_}}, initializer) : Tensor();
-  return convolution(x, weight,
-                     {.bias = bias,
-                      .strides = options_.strides,
-                      .dilations = options_.dilations,
-                      .padding = options_.padding,
-                      .padding_end = options_.padding_end,
-                      .padding_style = options_.padding_style,
-                      .groups = options_.groups,
-                      .layout = options_.layout});
+ConvolutionTranspose::ConvolutionTranspose(int64_t channels, ConvolutionTransposeOptions options)
+    : Layer(options.name), channels_(channels), options_(std::move(options)) {
+  check_filters("ConvolutionTranspose", channels_, options_);
+}
+
+Tensor ConvolutionTranspose::forward(const Tensor& x) const {
+  const auto [inputs, kernel] = inputs_and_kernel(x, channels_, options_);
+  const auto [weight, bias] =
+      filters(*this, x, {inputs, channels_ / options_.groups}, kernel, options_.bias ? channels_ : 0);
+  auto options = operation_options<plait::ConvolutionTransposeOptions>(options_, bias);
+  options.output_padding = options_.output_padding;
+  return convolution_transpose(x, weight, options);
 }
 
 Gru::Gru(int64_t units, GruOptions options)
@@ -142,12 +192,26 @@ LayerNorm::LayerNorm(LayerNormOptions options) : Layer(options.name), options_(s
 
 Tensor LayerNorm::forward(const Tensor& x) const {
   plait::LayerNormOptions options{.epsilon = options_.epsilon};
-  if (options_.affine) {
-    const ArrayDescriptor row{x.dtype(), {features(x, -1, 1)}};
-    options.scale = parameter("scale", row, constant(1));
-    options.bias = parameter("bias", row, constant(0));
-  }
+  if (options_.affine) add_affine(*this, {x.dtype(), {features(x, -1, 1)}}, options);
   return layer_norm(x, options);
+}
+
+RmsNorm::RmsNorm(RmsNormOptions options) : Layer(options.name), options_(std::move(options)) {}
+
+Tensor RmsNorm::forward(const Tensor& x) const {
+  const Tensor scale =
+      options_.affine ? parameter("scale", {x.dtype(), {features(x, -1, 1)}}, constant(1)) : Tensor();
+  return rms_norm(x, {.scale = scale, .epsilon = options_.epsilon});
+}
+
+GroupNorm::GroupNorm(int64_t groups, GroupNormOptions options)
+    : Layer(options.name), groups_(positive(groups, "GroupNorm: groups")), options_(std::move(options)) {}
+
+Tensor GroupNorm::forward(const Tensor& x) const {
+  plait::GroupNormOptions options{.epsilon = options_.epsilon, .layout = options_.layout};
+  if (options_.affine)
+    add_affine(*this, {x.dtype(), {features(x, channel_axis(x, options_.layout), 2)}}, options);
+  return group_norm(x, groups_, options);
 }
 
 BatchNorm::BatchNorm(BatchNormOptions options) : Layer(options.name), options_(std::move(options)) {}
@@ -156,10 +220,7 @@ Tensor BatchNorm::forward(const Tensor& x) const {
   const ArrayDescriptor channels{x.dtype(), {features(x, channel_axis(x, options_.layout), 2)}};
   plait::BatchNormOptions options{
       .momentum = options_.momentum, .epsilon = options_.epsilon, .layout = options_.layout};
-  if (options_.affine) {
-    options.scale = parameter("scale", channels, constant(1));
-    options.bias = parameter("bias", channels, constant(0));
-  }
+  if (options_.affine) add_affine(*this, channels, options);
   const Tensor mean = state("running_mean", channels, constant(0));
   const Tensor variance = state("running_variance", channels, constant(1));
   return batch_norm(x, mean, variance, options);
@@ -172,6 +233,46 @@ MaxPool::MaxPool(const PoolOptions& options)
 
 AveragePool::AveragePool(const PoolOptions& options)
     : Model([=](const Tensor& x) { return average_pool_2d(x, options); }, "average_pool") {}
+
+L2Pool::L2Pool(const PoolOptions& options)
+    : Model([=](const Tensor& x) { return l2_pool_2d(x, options); }, "l2_pool") {}
+
+Upsample::Upsample(const std::vector<double>& scales, const ResizeOptions& options)
+    : Model([=](const Tensor& x) { return resize_by(x, scales, options); }, "upsample") {}
+
+Attention::Attention(int64_t units, int64_t heads, const AttentionOptions& options)
+    : Layer(options.name),
+      head_width_(head_width(units, heads, options.key_heads.value_or(heads))),
+      is_causal_(options.causal),
+      query_(units, {options.bias, "query"}),
+      key_(head_width_ * options.key_heads.value_or(heads), {options.bias, "key"}),
+      value_(head_width_ * options.key_heads.value_or(heads), {options.bias, "value"}),
+      output_(units, {options.bias, "output"}) {}
+
+Tensor Attention::operator()(const Tensor& x, const AttentionInputs& inputs, Site site) const {
+  const Scope scope(*this, x.graph(), site);
+  return attend(x, inputs);
+}
+
+Tensor Attention::forward(const Tensor& x) const { return attend(x, {}); }
+
+Tensor Attention::attend(const Tensor& x, const AttentionInputs& inputs) const {
+  const auto by_head = [&](const Dense& projection, const Tensor& steps) {
+    features(steps, -1, 2);
+    const Tensor y = projection(steps);
+    Dims shape = y.shape();
+    shape.back() = shape.back().size() / head_width_;
+    shape.emplace_back(head_width_);
+    return y.reshape(shape).transpose(-3, -2);
+  };
+  const Tensor source = inputs.source.is_defined() ? inputs.source : x;
+  const Tensor query = by_head(query_, x);
+  const Tensor key = by_head(key_, source);
+  const Tensor mixed = scaled_dot_product_attention(
+      query, key, by_head(value_, source),
+      {.mask = inputs.mask, .causal = is_causal_, .key_length = inputs.key_length});
+  return output_(mixed.transpose(-3, -2).flatten(-2));
+}
 
 Flatten::Flatten() : Model([](const Tensor& x) { return x.flatten(1); }, "flatten") {}
 

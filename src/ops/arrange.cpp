@@ -1,5 +1,5 @@
 // Making, joining and padding tensors.
-#include "ops/build.hpp"
+#include "ops/sliding.hpp"
 
 namespace plait {
 
@@ -97,15 +97,6 @@ Types infer_pad(const Call& call) {
     type.shape[axis] = type.shape[axis] + begin[axis] + end[axis];
   }
   return type;
-}
-
-/// The element that stands at `positions`, which may lie outside an axis of `length`.
-Tensor padding_source(PadMode mode, const Tensor& positions, int64_t length) {
-  if (mode == PadMode::replicate || length == 1) return positions.clamp(0, length - 1);
-  if (mode == PadMode::wrap) return positions % length;
-  const int64_t period = mode == PadMode::reflect ? 2 * length - 2 : 2 * length;
-  const Tensor phase = positions % period;
-  return where(phase < length, phase, (mode == PadMode::reflect ? period : period - 1) - phase);
 }
 
 Tensor decompose_pad(const Call& call) {

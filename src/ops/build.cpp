@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "ops/collectives.hpp"
+#include "ops/complex.hpp"
+#include "ops/resampling.hpp"
 #include "ops/sort.hpp"
 #include "ops/time_loop.hpp"
 
@@ -14,7 +16,7 @@ Origin origin_for(std::string_view op, const GraphData* graph, Site site) {
 }
 
 bool fits(const Scalar& number, DType dtype) {
-  if (is_floating(dtype)) return true;
+  if (is_floating(dtype) || dtype == complex64) return true;
   std::uint64_t element = 0;
   store_scalar(number, dtype, &element);
   const auto exact = [](auto value) { return static_cast<long double>(value); };
@@ -27,11 +29,16 @@ const std::map<std::string_view, OpDef>& all_ops() {
   static const auto& by_name = *[] {
     auto* table = new std::map<std::string_view, OpDef>;
     for (const auto family :
-         {accumulate_ops, control_flow_ops,   lstm_ops,           sort_ops,        activation_ops,
-          arrange_ops,    bits_ops,           convolution_ops,    elementwise_ops, graph_ops,
-          gru_loop_ops,   indexing_ops,       linear_algebra_ops, movement_ops,    normalization_ops,
-          pooling_ops,    recurrent_ops,      reduction_ops,      scatter_ops,     search_ops,
-          training_ops,   transcendental_ops, window_ops,         collective_ops}) {
+         {accumulate_ops,    activation_ops,  arrange_ops,        attention_ops,
+          bits_ops,          collective_ops,  complex_ops,        control_flow_ops,
+          convolution_ops,   einsum_ops,      elementwise_ops,    fourier_ops,
+          graph_ops,         gru_loop_ops,    indexing_ops,       linear_algebra_ops,
+          loss_ops,          lstm_ops,        matrix_ops,         movement_ops,
+          normalization_ops, patch_ops,       pooling_ops,        quantization_ops,
+          random_ops,        rearrange_ops,   recurrent_ops,      reduction_ops,
+          resampling_ops,    sample_grid_ops, scatter_ops,        search_ops,
+          sort_ops,          training_ops,    transcendental_ops, transposed_convolution_ops,
+          window_ops}) {
       for (const OpDef& op : family()) table->emplace(op.name, op);
     }
     return table;
@@ -62,6 +69,7 @@ Tensors apply_in(const GraphRef& graph, std::string_view op, const std::vector<T
       if (Access::graph(operand) != graph) fail("operand {}, {}, belongs to another graph", i, operand);
       node.inputs.push_back(value_of(operand));
     }
+    if (involves_complex(node)) require_complex_rule(node);
     if (!graph) fail("needs at least one tensor");
     return add_node(graph, std::move(node));
   } catch (const Error& error) {
@@ -170,7 +178,8 @@ void require(Domain domain, const TensorType& type, std::string_view role) {
     if (!holds) fail("{} must be {}, got {}", role.empty() ? "the elements" : role, what, type);
   };
   if (domain == Domain::number) need(type.dtype != boolean, "numbers");
-  if (domain == Domain::floating) need(is_floating(type.dtype), "floating point");
+  // A complex operand gets this far only if the operation has a rule for it.
+  if (domain == Domain::floating) need(is_floating(type.dtype) || type.dtype == complex64, "floating point");
   if (domain == Domain::integer) need(is_integer(type.dtype), "of an integer type");
   if (domain == Domain::boolean) need(type.dtype == boolean, "bool");
 }

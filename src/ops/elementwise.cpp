@@ -73,6 +73,12 @@ Types infer_divide(const Call& call) {
   return broadcasting(Domain::floating)(call);
 }
 
+Types infer_cast(const Call& call) {
+  if (call.dtype(0) == complex64 && call->dtype() != complex64)
+    fail("{} does not convert to {}; take its real or imaginary part", call.type(0), call->dtype());
+  return TensorType{call->dtype(), call.type(0).shape};
+}
+
 Types infer_where(const Call& call) {
   require(Domain::boolean, call.type(0), "the condition");
   require_same_dtype(call.type(1), call.type(2));
@@ -142,10 +148,13 @@ OpTable primitives() {
        .kind = OpKind::elementwise,
        .scalar = Op::cast,
        .keeps_layout = true,
-       .infer = [](const Call& call) { return TensorType{call->dtype(), call.type(0).shape}; },
+       .infer = infer_cast,
        .gradient = [](Node node) { return node.gradient().to(node[0]); }},
       primitive("negate", Op::negate, number, [](Node node) { return -node.gradient(); }),
-      primitive("abs", Op::abs, number, [](Node node) { return node.gradient() * sign(node[0]); }),
+      with_infer(primitive("abs", Op::abs, number, [](Node node) { return node.gradient() * sign(node[0]); }),
+                 [](const Call& call) {
+                   return broadcasting(number, call.dtype(0) == complex64 ? f32 : call.dtype(0))(call);
+                 }),
       primitive("exp", Op::exp, floating, [](Node node) { return node.gradient() * node.result(); }),
       primitive("log", Op::log, floating, [](Node node) { return node.gradient() / node[0]; }),
       primitive("sqrt", Op::sqrt, floating, [](Node node) { return node.gradient() * 0.5 / node.result(); }),

@@ -24,6 +24,7 @@ Types infer_write(const Call& call) {
 
 Types infer_gradients(const Call& call) {
   require(Domain::floating, call.type(0), "the loss");
+  if (call.dtype(0) == complex64) fail("the loss must be real, got {}", call.type(0));
   if (!may_equal(call.type(0).shape, Shape(call.type(0).rank(), 1)))
     fail("the loss must be one number, got {}; sum it first", call.type(0));
   Types types;

@@ -130,7 +130,7 @@ Tensors train_dropout(const Call& call) {
   return {dropped, state + constant(call.graph(), Ints{0, 1}).to(u64)};
 }
 
-Tensor random_state(const Graph& graph) {
+Tensor dropout_state(const Graph& graph) {
   const std::string name = "random_state";
   GraphData& data = *Access::graph(graph);
   if (!data.values_by_name.contains(name)) {
@@ -228,7 +228,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& mean, const Tensor& variance,
 }
 
 Tensor dropout(const Tensor& x, double rate, Site site) {
-  return apply("dropout", {x, random_state(x.graph())}, {{"rate", rate}}, site);
+  return apply("dropout", {x, dropout_state(x.graph())}, {{"rate", rate}}, site);
 }
 
 }  // namespace plait

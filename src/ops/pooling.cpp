@@ -262,9 +262,7 @@ ValuesAndIndices max_pool(std::string_view op, const Tensor& x, const Attributes
 
 Tensor max_pool_gradient(std::string_view op, std::vector<Tensor> operands, const ShapeOperand& input_shape,
                          Attributes attributes, IndexMode mode, Site site) {
-  const auto& shape = Access::value(input_shape);
-  attributes.set("shape", std::holds_alternative<Dims>(shape) ? std::get<Dims>(shape)
-                                                              : deferred(std::get<Tensor>(shape), operands));
+  attributes.set("shape", shape_or_deferred(input_shape, operands));
   return apply(op, operands, attributes.with("index_mode", static_cast<int64_t>(mode)), site);
 }
 

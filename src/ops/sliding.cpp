@@ -8,6 +8,28 @@ Attributes with_layout(Attributes attributes, const std::optional<Layout>& layou
   return attributes;
 }
 
+Ints channels_first_order(const Call& call) {
+  const int64_t last = call.type(0).rank() - 1;
+  if (last < 2) fail("the input needs a batch, a channel and a spatial axis, got {}", call.type(0));
+  const auto layout = call->choice<Layout>("layout");
+  if (layout == Layout::nchw) return sequence(0, last + 1);
+  return joined(layout == Layout::nhwc ? Ints{0, last} : Ints{last, 0}, sequence(1, last));
+}
+
+Attribute shape_or_deferred(const ShapeOperand& shape, std::vector<Tensor>& operands) {
+  const auto& given = Access::value(shape);
+  return std::holds_alternative<Dims>(given) ? std::get<Dims>(given)
+                                             : deferred(std::get<Tensor>(given), operands);
+}
+
+Tensor padding_source(PadMode mode, const Tensor& positions, int64_t length) {
+  if (mode == PadMode::replicate || length == 1) return positions.clamp(0, length - 1);
+  if (mode == PadMode::wrap) return positions % length;
+  const int64_t period = mode == PadMode::reflect ? 2 * length - 2 : 2 * length;
+  const Tensor phase = positions % period;
+  return where(phase < length, phase, (mode == PadMode::reflect ? period : period - 1) - phase);
+}
+
 Ints per_axis(const Attributes& attributes, std::string_view name, std::size_t count, int64_t least) {
   constexpr int64_t most = 1 << 24;  // So that no product of two can overflow.
   Ints list = attributes.ints(name);

@@ -22,11 +22,13 @@ struct Slide {
   }
 };
 
-/// Parts of signatures: what `with_sliding` and `with_layout` add.
+/// Parts of signatures. The first two are what `with_sliding` and `with_layout` add.
 inline constexpr const char* sliding_signature =
     "strides: integers, dilations: integers, padding: integers, padding_end: integers, "
     "padding_style: explicit_padding|valid|same_upper|same_lower";
 inline constexpr const char* layout_signature = "layout: nchw|nhwc|chwn, layout_tag?: nchw|nhwc|chwn";
+inline constexpr const char* pad_signature =
+    "pad_mode: zero|constant|replicate|reflect|symmetric|wrap, pad_value: real";
 
 /// Adds the attributes that `slides_of` reads, from either kind of options.
 template <class Options>
@@ -41,6 +43,13 @@ Attributes with_sliding(Attributes attributes, const Options& options, const Int
 
 /// Attribute "layout": the one asked for, else the input's tag, else NCHW.
 Attributes with_layout(Attributes attributes, const std::optional<Layout>& layout, const Tensor& x);
+
+/// The order that puts the first operand's axes as batch, channels, spatial axes, by attribute "layout".
+Ints channels_first_order(const Call& call);
+/// An attribute that is the shape, or else deferred to its tensor, which is appended to `operands`.
+Attribute shape_or_deferred(const ShapeOperand& shape, std::vector<Tensor>& operands);
+/// The element that padding repeats at `positions`, which may lie outside an axis of `length`.
+Tensor padding_source(PadMode mode, const Tensor& positions, int64_t length);
 
 /// A list attribute with one entry for each of `count` axes, none below `least`.
 Ints per_axis(const Attributes& attributes, std::string_view name, std::size_t count, int64_t least);

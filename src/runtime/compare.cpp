@@ -19,6 +19,7 @@ double usual_tolerance(DType dtype) {
   switch (dtype) {
     case bf16: return 1e-1;
     case f16: return 2e-2;
+    case complex64:
     case f32: return 1e-3;
     default: return 1e-10;
   }
@@ -34,6 +35,10 @@ double usual_tolerance(const std::vector<Node*>& nodes) {
 }
 
 double relative_error(const Array& actual, const Array& expected) {
+  if (actual.dtype() == complex64) {
+    const auto parts = [](const Array& array) { return Array::wrap(array.data(), {f32, {array.size(), 2}}); };
+    return relative_error(parts(actual), parts(expected));
+  }
   const std::vector<double> found = actual.to_vector<double>();
   double largest_gap = 0;
   double scale = std::numeric_limits<double>::min();
@@ -111,7 +116,8 @@ class Comparison {
     const std::size_t bytes = actual.descriptor().byte_size();
     if (bytes == 0 || std::memcmp(actual.data(), expected.data(), bytes) == 0) return std::nullopt;
     const double error = relative_error(actual, expected);
-    if (is_floating(actual.dtype()) && error <= tolerance_) return std::nullopt;
+    if ((is_floating(actual.dtype()) || actual.dtype() == complex64) && error <= tolerance_)
+      return std::nullopt;
     return Difference{node.origin->operation, node.origin->name, node.origin->site, error, actual, expected};
   }
 

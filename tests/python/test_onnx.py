@@ -133,12 +133,13 @@ def test_all_missing_operators_are_listed_at_once():
           a = RegexFullMatch(x)
           b = vendor.Relu(x)
           d = local.F(x)
-          y = If(c) <then_branch = t () => (u) { u = Det(x) }, else_branch = e () => (v) { v = RegexFullMatch(x) }>
+          y = If(c) <then_branch = t () => (u) { u = Gram(x) },
+                     else_branch = e () => (v) { v = RegexFullMatch(x) }>
         }
         <domain: "local", opset_import: ["": 21]> F (x) => (y) { y = StringSplit(x) }
-        <domain: "local", opset_import: ["": 21]> Unused (x) => (y) { y = DFT(x) }"""
+        <domain: "local", opset_import: ["": 21]> Unused (x) => (y) { y = Multinomial(x) }"""
     )
-    assert refusal(model).endswith('not supported: "Det", "RegexFullMatch", "StringSplit", "vendor.Relu"')
+    assert refusal(model).endswith('not supported: "Gram", "RegexFullMatch", "StringSplit", "vendor.Relu"')
 
 
 @pytest.mark.parametrize(

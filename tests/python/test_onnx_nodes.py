@@ -68,6 +68,15 @@ def in_form(case, form):
     return model, form(model, read_arrays(case, "input")) if holds_tensors else None
 
 
+def expected_arrays(case):
+    if case.name.startswith("test_dft_inverse"):
+        # The published answer was computed in f32, and has 1.9e-7 for a 0 that must be met to 1e-7.
+        pairs = read_arrays(case, "input")[0]
+        exact = np.fft.ifft(pairs.astype("f8") @ [1, 1j], axis=1)
+        return [np.stack([exact.real, exact.imag], -1).astype("f4")]
+    return read_arrays(case, "output")
+
+
 def passes(case, form, device):
     """False if the model is refused."""
     model, feeds = in_form(case, form)
@@ -75,7 +84,7 @@ def passes(case, form, device):
         return False
     results = backend.run_model(model, feeds, device)
     declared = plait.onnx.load(model.SerializeToString()).outputs
-    for result, expected, tensor in zip(results, read_arrays(case, "output"), declared, strict=True):
+    for result, expected, tensor in zip(results, expected_arrays(case), declared, strict=True):
         assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
         assert all(a == b for a, b in zip(tensor.shape, result.shape, strict=True) if isinstance(a, int))
         if plait.is_floating(tensor.dtype):
@@ -88,7 +97,7 @@ def passes(case, form, device):
 
 
 @pytest.mark.parametrize(
-    ("form", "least"), [(as_published, 1350), (with_constants, 1350), (with_open_lengths, 1330)]
+    ("form", "least"), [(as_published, 1480), (with_constants, 1480), (with_open_lengths, 1400)]
 )
 def test_none_is_wrong_and_most_pass(form, least, device):
     require(device)

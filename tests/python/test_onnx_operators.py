@@ -194,5 +194,5 @@ def test_local_functions_nest_and_pass_attributes_on(device):
 @pytest.mark.parametrize("operator", ["GatherND(x, i)", "ScatterND(x, i, u)"])
 def test_one_coordinate_out_of_range_fails_the_run(operator, device):
     imported = load(parse(f"g (float[2,3] x, int64[1,2] i) => (y) {{ y = {operator} }}", u=floats(1)))
-    with pytest.raises(plait.Error, match=r'out of range.*node "y/'):
+    with pytest.raises(plait.Error, match=r'out of range.*node "y'):
         run(imported, device, x=random((2, 3)), i=ints([0, 3]))

@@ -6,6 +6,7 @@
 #include "plait/nn/layer.hpp"
 #include "plait/ops/convolution.hpp"
 #include "plait/ops/recurrent.hpp"
+#include "plait/ops/resampling.hpp"
 
 // Parameters take the input's type and start as PyTorch's do.
 namespace plait::nn {
@@ -54,6 +55,34 @@ class Convolution : public Layer {
  private:
   std::int64_t channels_;
   ConvolutionOptions options_;
+};
+
+/// See `plait::ConvolutionTransposeOptions`.
+struct ConvolutionTransposeOptions {
+  std::vector<std::int64_t> kernel = {3};
+  std::vector<std::int64_t> strides = {1};
+  std::vector<std::int64_t> dilations = {1};
+  std::vector<std::int64_t> padding = {0};
+  std::vector<std::int64_t> padding_end = {};
+  PaddingStyle padding_style = PaddingStyle::explicit_padding;
+  std::int64_t groups = 1;
+  std::optional<Layout> layout = {};
+  std::vector<std::int64_t> output_padding = {0};
+  bool bias = true;
+  std::string name = "convolution_transpose";
+};
+
+/// `convolution_transpose`. "weight" is `[inputs, channels / groups, kernel...]`.
+class ConvolutionTranspose : public Layer {
+ public:
+  explicit ConvolutionTranspose(std::int64_t channels, ConvolutionTransposeOptions options = {});
+
+ protected:
+  Tensor forward(const Tensor& x) const override;
+
+ private:
+  std::int64_t channels_;
+  ConvolutionTransposeOptions options_;
 };
 
 /// See `plait::GruOptions`. The defaults here give PyTorch's cell.
@@ -131,6 +160,46 @@ class LayerNorm : public Layer {
   LayerNormOptions options_;
 };
 
+struct RmsNormOptions {
+  double epsilon = 1e-5;
+  /// Whether it has a "scale".
+  bool affine = true;
+  std::string name = "rms_norm";
+};
+
+/// `rms_norm` over the last axis.
+class RmsNorm : public Layer {
+ public:
+  explicit RmsNorm(RmsNormOptions options = {});
+
+ protected:
+  Tensor forward(const Tensor& x) const override;
+
+ private:
+  RmsNormOptions options_;
+};
+
+struct GroupNormOptions {
+  double epsilon = 1e-5;
+  /// Whether it has "scale" and "bias".
+  bool affine = true;
+  std::optional<Layout> layout = {};
+  std::string name = "group_norm";
+};
+
+/// `group_norm`.
+class GroupNorm : public Layer {
+ public:
+  explicit GroupNorm(std::int64_t groups, GroupNormOptions options = {});
+
+ protected:
+  Tensor forward(const Tensor& x) const override;
+
+ private:
+  std::int64_t groups_;
+  GroupNormOptions options_;
+};
+
 struct BatchNormOptions {
   double momentum = 0.1;
   double epsilon = 1e-5;
@@ -168,6 +237,54 @@ class MaxPool : public Model {
 class AveragePool : public Model {
  public:
   explicit AveragePool(const PoolOptions& options = {});
+};
+
+/// `l2_pool_2d`.
+class L2Pool : public Model {
+ public:
+  explicit L2Pool(const PoolOptions& options = {});
+};
+
+/// `resize_by`.
+class Upsample : public Model {
+ public:
+  explicit Upsample(const std::vector<double>& scales, const ResizeOptions& options = {});
+};
+
+struct AttentionOptions {
+  /// How many heads the keys and values have; by default as many as the queries.
+  std::optional<std::int64_t> key_heads = {};
+  bool causal = false;
+  bool bias = true;
+  std::string name = "attention";
+};
+
+/// The optional inputs of one application of an `Attention`.
+struct AttentionInputs {
+  /// What the keys and values are made from, `[...,N,features]`; by default the input itself.
+  Tensor source = {};
+  /// See `plait::AttentionOptions`.
+  Tensor mask = {};
+  Tensor key_length = {};
+};
+
+/// Multi-head attention from `[...,M,features]` to `[...,M,units]`. Its parts are the `Dense` layers "query",
+/// "key", "value" and "output".
+class Attention : public Layer {
+ public:
+  Attention(std::int64_t units, std::int64_t heads, const AttentionOptions& options = {});
+
+  Tensor operator()(const Tensor& x, const AttentionInputs& inputs = {}, Site = {}) const;
+
+ protected:
+  Tensor forward(const Tensor& x) const override;
+
+ private:
+  Tensor attend(const Tensor& x, const AttentionInputs& inputs) const;
+
+  std::int64_t head_width_;
+  bool is_causal_;
+  Dense query_, key_, value_, output_;
 };
 
 /// Merges every axis but the first.

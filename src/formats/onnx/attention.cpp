@@ -5,6 +5,7 @@ namespace plait::detail::onnx {
 namespace {
 
 constexpr double blocked = -std::numeric_limits<double>::infinity();
+constexpr int64_t most_unrolled_steps = 4096;
 
 /// `[batch, heads, steps, size]`, from that or from `[batch, steps, heads * size]`.
 Tensor with_head_axis(const Op& op, const Tensor& x, std::string_view heads) {
@@ -58,6 +59,11 @@ Tensor bias_of(const Op& op, const Tensor& scores) {
   return bias;
 }
 
+Tensor scores_of(const Op& op, const Tensor& query, const Tensor& key) {
+  const Tensor product = widened(op.multiply(query, shared_heads(op, key, query).transpose()));
+  return product * (op.has("scale") ? Operand(op.real("scale")) : rsqrt(op.length(query, 3).to(product)));
+}
+
 Tensors translate_attention(const Op& op) {
   const Tensor query = with_head_axis(op, op[0], "q_num_heads");
   const auto after_past = [&](int input, int past) {
@@ -67,9 +73,7 @@ Tensors translate_attention(const Op& op) {
   const Tensor key = after_past(1, 4);
   const Tensor value = after_past(2, 5);
 
-  const Tensor product = widened(op.multiply(query, shared_heads(op, key, query).transpose()));
-  const Tensor scores =
-      product * (op.has("scale") ? Operand(op.real("scale")) : rsqrt(op.length(query, 3).to(product)));
+  const Tensor scores = scores_of(op, query, key);
   const double cap = op.real("softcap", 0);
   const Tensor capped = cap > 0 ? tanh(scores / cap) * cap : scores;
   const Tensor bias = bias_of(op, scores);
@@ -95,24 +99,70 @@ Tensor translate_rotary_embedding(const Op& op) {
   const auto table = [&](int input) {
     return (op.has(3) ? gather(op[input], op[3]) : op[input]).expand_dims(1);
   };
-  const Tensor cosines = table(1);
-  const Tensor sines = table(2);
   const int64_t width = op.integer("rotary_embedding_dim", 0);
-  const Tensor turned = width > 0 ? x.slice(-1, {0, width}) : x;
-  const bool is_interleaved = op.flag("interleaved");
-  const std::vector<Tensor> halves =
-      is_interleaved ? std::vector{turned.slice(-1, {0, {}, 2}), turned.slice(-1, {1, {}, 2})}
-                     : turned.chunk(2, -1);
-  const Tensor y = stack({halves[0] * cosines - halves[1] * sines, halves[0] * sines + halves[1] * cosines},
-                         is_interleaved ? -1 : -2)
-                       .flatten(-2);
-  return like_first_input(op, width > 0 ? concat({y, x.slice(-1, {width})}, -1) : y);
+  if (!may_equal(product({op[1].dim(-1), 2}), width > 0 ? Dim(width) : x.dim(-1)))
+    fail("the cosines, {}, must be half as wide as what is turned", op[1]);
+  return like_first_input(op, rotary_embedding(x, table(1), table(2), op.flag("interleaved")));
+}
+
+/// Attention whose scores, and whose weights, go through graphs of the model's own.
+Tensor translate_flex_attention(const Op& op) {
+  const Tensor query = op[0];
+  const auto modified = [&](std::string_view graph, const Tensor& x) {
+    if (!op.has(graph)) return x;
+    const std::vector<Tensor> results = op.call(graph, {x});
+    if (results.size() != 1) fail("{} must have one output", graph);
+    return results[0];
+  };
+  const Tensor scores = scores_of(op, query, op[1]);
+  const DType precision =
+      op.has("softmax_precision") ? element_type(op.integer("softmax_precision")) : scores.dtype();
+  const Tensor weights = modified("prob_mod", softmax(modified("score_mod", scores.to(precision))));
+  return matmul(weights, shared_heads(op, op[2], query).to(weights)).to(query);
+}
+
+/// A matrix of keys by values for each head is decayed, corrected, written and read at every step.
+Tensors translate_linear_attention(const Op& op) {
+  op.ignore({"chunk_size"});
+  const int rule = op.choice("update_rule", {"gated_delta", "delta", "gated", "linear"});
+  const auto heads = [&](int input, std::string_view count) {
+    return with_head_axis(op, op[input], count).to(f32);
+  };
+  const Tensor queries = heads(0, "q_num_heads");
+  const Tensor keys = heads(1, "kv_num_heads");
+  const Tensor values = heads(2, "kv_num_heads");
+  const Tensor decays = rule % 2 == 0 ? exp(heads(4, "kv_num_heads")) : Tensor();
+  const Tensor rates = rule < 2 ? op[5].to(f32).transpose(1, 2).expand_dims(-1) : Tensor();
+  Tensor state = op.has(3)
+                     ? op[3].to(f32)
+                     : op.expand(op.graph().full({}, 0),
+                                 op.list({op.lengths(keys, 0, 2), op.length(keys, 3), op.length(values, 3)}));
+  const auto steps = op.require_known(op.length(keys, 2), "the number of steps").item<int64_t>();
+  if (steps < 1 || steps > most_unrolled_steps)
+    fail("it takes 1 to {} steps, not {}", most_unrolled_steps, steps);
+  std::vector<Tensor> outputs;
+  for (int64_t step = 0; step < steps; ++step) {
+    const auto now = [&](const Tensor& x) { return x.slice(2, {step, step + 1}); };
+    if (decays.is_defined()) state = state * now(decays).transpose();
+    state = state +
+            now(keys).transpose() *
+                (rates.is_defined() ? now(rates) * (now(values) - matmul(now(keys), state)) : now(values));
+    outputs.push_back(matmul(now(queries), shared_heads(op, state, queries)));
+  }
+  const double scale = op.real("scale", 0);
+  const Tensor y = concat(outputs, 2) * (scale != 0 ? Operand(scale) : rsqrt(op.length(keys, 3).to(f32)));
+  return {like_first_input(op, y).to(op[0]), state.to(op[op.has(3) ? 3 : 0])};
 }
 
 }  // namespace
 
 Operators attention_operators() {
-  return {{"Attention", translate_attention, 3}, {"RotaryEmbedding", translate_rotary_embedding, 1}};
+  return {
+      {"Attention", translate_attention, 3},
+      {"LinearAttention", translate_linear_attention, 3},
+      {"RotaryEmbedding", translate_rotary_embedding, 1},
+      {"ai.onnx.preview.FlexAttention", translate_flex_attention},
+  };
 }
 
 }  // namespace plait::detail::onnx

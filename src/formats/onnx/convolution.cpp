@@ -1,5 +1,6 @@
 // Convolution and pooling. The input is `[N, C, spatial...]`.
 #include "formats/onnx/operators.hpp"
+#include "ops/sliding.hpp"
 
 namespace plait::detail::onnx {
 namespace {
@@ -22,7 +23,8 @@ struct Sliding {
   Ints after;
   PaddingStyle style;
 
-  explicit Sliding(const Op& op) : rank(op[0].rank() - 2) {
+  explicit Sliding(const Op& op) : Sliding(op, op[0].rank() - 2) {}
+  Sliding(const Op& op, int64_t spatial_rank) : rank(spatial_rank) {
     if (rank < 1 || rank > 3) fail("the input must have one to three spatial axes, got {}", op[0]);
     strides = sized(op, "strides", rank, 1, 1);
     dilations = sized(op, "dilations", rank, 1, 1);
@@ -32,57 +34,74 @@ struct Sliding {
     before = choice == 0 ? part(pads, 0, rank) : Ints(rank);
     after = choice == 0 ? part(pads, rank) : Ints(rank);
   }
+
+  template <class Options>
+  void fill(Options& options) const {
+    options.strides = strides;
+    options.dilations = dilations;
+    options.padding = before;
+    options.padding_end = after;
+    options.padding_style = style;
+  }
 };
 
-Tensor convolve(const Op& op, const Tensor& x, const Tensor& weight, const Tensor& bias,
-                const ConvolutionOptions& options) {
+/// `function` on the operands, with the options that both kinds of convolution have.
+template <class Options>
+Tensor convolve(Tensor (*function)(const Tensor&, const Tensor&, const Options&, Site), const Op& op,
+                const Tensor& x, const Tensor& weight, const Tensor& bias, Options options = {}) {
   require_same_dtype(type_of(x), type_of(weight));
-  ConvolutionOptions all = options;
-  all.bias = op.narrowed(bias);
-  all.groups = op.integer("group", 1);
-  all.layout = Layout::nchw;
+  Sliding(op).fill(options);
+  options.bias = op.narrowed(bias);
+  options.groups = op.integer("group", 1);
+  options.layout = Layout::nchw;
   op.ignore({"kernel_shape"});
-  return convolution(op.narrowed(x), op.narrowed(weight), all).to(x);
+  return function(op.narrowed(x), op.narrowed(weight), options, {}).to(x);
 }
 
-/// `[C, O/G, kernel...]` as the weight of the convolution that runs the other way: `[O, C/G, kernel...]`.
-Tensor reversed_weight(const Op& op, Tensor weight) {
-  for (int axis = 2; axis < weight.rank(); ++axis) weight = weight.slice(axis, {.step = -1});
-  return op.reshape(weight, {op.integer("group", 1), -1, op.lengths(weight, 1)})
-      .transpose(1, 2)
-      .flatten(0, 1);
-}
-
-/// A convolution of the input with zeros put between its elements.
 Tensor translate_conv_transpose(const Op& op) {
-  const Sliding sliding(op);
-  const Ints extra = sized(op, "output_padding", sliding.rank, 0, 0);
+  const int64_t rank = Sliding(op).rank;
   const Ints output = op.ints("output_shape", Ints());
-  if (!output.empty() && std::ssize(output) < sliding.rank) fail("output_shape {} is too short", output);
-  Tensor x = op[0];
-  std::vector<Operand> begin = {0, 0};
-  std::vector<Operand> end = {0, 0};
-  for (int64_t i = 0; i < sliding.rank; ++i) {
-    const int64_t axis = i + 2;
-    const int64_t stride = sliding.strides[i];
-    const Tensor length = op.length(op[0], axis);
-    const Tensor reach = (op.length(op[1], axis) - 1) * sliding.dilations[i];
-    Operand before = sliding.before[i];
-    Operand after = sliding.after[i];
-    if (!output.empty() || sliding.style >= PaddingStyle::same_upper) {
-      const Operand wanted = output.empty() ? length * stride : Operand(output.end()[i - sliding.rank]);
-      const Tensor total = (length - 1) * stride + extra[i] + reach + 1 - wanted;
-      before = floor_divide(maximum(total, 0) + (sliding.style == PaddingStyle::same_upper ? 0 : 1), 2);
-      after = total - before;
-    }
-    begin.emplace_back(reach - before);
-    end.emplace_back(reach - after + (extra[i] - (stride - 1)));
-    Ints gaps(x.rank() + 1);
-    gaps[axis + 1] = stride - 1;
-    x = x.expand_dims(axis + 1).pad(PadMode::zero, Ints(gaps.size()), gaps).flatten(axis, axis + 1);
-  }
-  return convolve(op, op.pad(x, op.list(begin), op.list(end)), reversed_weight(op, op[1]), op.optional(2),
-                  {.dilations = sliding.dilations});
+  if (!output.empty() && std::ssize(output) < rank) fail("output_shape {} is too short", output);
+  return convolve(convolution_transpose, op, op[0], op[1], op.optional(2),
+                  {.output_padding = sized(op, "output_padding", rank, 0, 0),
+                   .output_lengths = output.empty() ? output : part(output, std::ssize(output) - rank)});
+}
+
+/// A depthwise convolution over the steps, of which the first see the end of the last call's.
+Tensors translate_causal_conv(const Op& op) {
+  const Tensor x = op[0];
+  if (x.rank() != 3 || op[1].rank() != 3 || !op[1].dim(0).is_known())
+    fail("expected three axes and known channels, got {} and {}", x, op[1]);
+  const Tensor reach = op.length(op[1], 2) - 1;
+  const Tensor padded =
+      op.has(3) ? concat({op[3], x}, 2) : op.pad(x, op.list({0, 0, reach}), op.constant({0, 0, 0}));
+  const Tensor y = convolution(
+      padded, op[1], {.bias = op.optional(2), .groups = op[1].dim(0).size(), .layout = Layout::nchw});
+  return {op.choice("activation", {"none", "silu", "swish"}) == 0 ? y : swish(y),
+          op.slice(padded, 2, op.length(x, 2), op.length(padded, 2))};
+}
+
+Tensor translate_col2im(const Op& op) {
+  const Sliding sliding(op, count_of(op[1]));
+  PatchOptions options;
+  sliding.fill(options);
+  return op.build("col2im", {op[0]}, with_sliding({}, options, options.strides),
+                  {{"shape", op[1]}, {"kernel", op[2]}},
+                  joined(Dims{op[0].dim(0)}, unknown_dims(sliding.rank + 1)));
+}
+
+/// The indices count over the shape that the attributes imply. `output_shape` only pads that.
+Tensor translate_max_unpool(const Op& op) {
+  const Sliding sliding(op);
+  const Ints kernel = sized(op, "kernel_shape", sliding.rank, 0, 1);
+  std::vector<Operand> lengths = {op.lengths(op[0], 0, 2)};
+  for (int64_t i = 0; i < sliding.rank; ++i)
+    lengths.emplace_back((op.length(op[0], 2 + i) - 1) * sliding.strides[i] +
+                         (kernel[i] - sliding.before[i] - sliding.after[i]));
+  const Tensor shape = op.list(lengths);
+  const Tensor nothing = op.expand(op.graph().full({}, 0, op[0].dtype()), op.list({shape.prod()}));
+  const Tensor y = op.reshape(scatter(nothing, op[1], op[0]), shape);
+  return op.has(2) ? op.pad(y, op.constant(Ints(y.rank())), op[2] - shape) : y;
 }
 
 /// Plait pools over two or four axes. One or three get another that stands still: a new one, or the channels.
@@ -121,11 +140,18 @@ Tensors translate_max_pool(const Op& op) {
   const bool is_column_major = op.flag("storage_order");
   if (!op.wants(1))
     return pooling.leave((is_3d ? max_pool_4d : max_pool_2d)(pooling.enter(x), pooling.options, {}));
-  if (is_column_major) fail("column-major indices are not supported");
   const auto [values, indices] =
       (is_3d ? max_pool_4d_with_indices : max_pool_2d_with_indices)(pooling.enter(x), pooling.options, {});
   const Tensor plane = op.positions(x, 0) * op.length(x, 1) + op.positions(x, 1);
-  return {pooling.leave(values), pooling.leave(indices) + plane * op.lengths(x, 2).prod()};
+  Tensor place = pooling.leave(indices);
+  if (is_column_major) {
+    Tensor rest = std::exchange(place, full_like(place, 0));
+    for (int axis = x.rank() - 1; axis >= 2; --axis) {
+      place = place * op.length(x, axis) + rest % op.length(x, axis);
+      rest = floor_divide(rest, op.length(x, axis));
+    }
+  }
+  return {pooling.leave(values), place + plane * op.lengths(x, 2).prod()};
 }
 
 Tensor translate_average_pool(const Op& op) {
@@ -153,13 +179,7 @@ Tensor translate_global_lp_pool(const Op& op) {
 }  // namespace
 
 Tensor convolution_of(const Op& op, const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  const Sliding sliding(op);
-  return convolve(op, x, weight, bias,
-                  {.strides = sliding.strides,
-                   .dilations = sliding.dilations,
-                   .padding = sliding.before,
-                   .padding_end = sliding.after,
-                   .padding_style = sliding.style});
+  return convolve(convolution, op, x, weight, bias);
 }
 
 Operators convolution_operators() {
@@ -169,6 +189,9 @@ Operators convolution_operators() {
        .translate = [](Node op) { return convolution_of(op, op[0], op[1], op.optional(2)); },
        .is_layer = true},
       {.name = "ConvTranspose", .translate = translate_conv_transpose, .is_layer = true},
+      {.name = "CausalConvWithState", .translate = translate_causal_conv, .is_layer = true},
+      {"Col2Im", translate_col2im},
+      {"MaxUnpool", translate_max_unpool},
       {"AveragePool", translate_average_pool},
       {"LpPool", translate_lp_pool},
       {"MaxPool", translate_max_pool},

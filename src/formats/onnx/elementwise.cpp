@@ -55,6 +55,13 @@ Tensor converted(const Op& op, DType dtype) {
   return op[0].to(dtype);
 }
 
+Tensor translate_bit_cast(const Op& op) {
+  const DType dtype = element_type(op.integer("to"));
+  if (size_of(dtype) != size_of(op[0].dtype())) fail("{} and {} differ in width", op[0], dtype);
+  const auto stored = [](DType type) { return type == boolean ? u8 : type; };
+  return reinterpret(op[0].to(stored(op[0].dtype())), stored(dtype)).to(dtype);
+}
+
 /// The exponential is kept from overflowing where it is not chosen, which would make its gradient NaN.
 Tensor elu(const Tensor& x, double alpha) { return where(x < 0, (exp(x.clamp_max(0)) - 1) * alpha, x); }
 
@@ -160,6 +167,7 @@ Operators elementwise_operators() {
       {"Clip", translate_clip, 1},
       {"IsInf", translate_is_inf},
       {"Where", [](Node op) { return where(op[0], op[1], op[2]); }},
+      {"BitCast", translate_bit_cast, 0},
       {"Cast", [](Node op) { return converted(op, element_type(op.integer("to"))); }},
       {"CastLike", [](Node op) { return converted(op, op[1].dtype()); }, 1},
       {"Celu",

@@ -100,7 +100,11 @@ void Importer::require_supported() const {
 
 plait::onnx::Model Importer::run() {
   require_supported();
-  Scope scope{.opset = checked_opset(model_.opset)};
+  const auto is_standard = [&](const NodeProto& node) {
+    return node.domain.empty() || find_function(node) != nullptr;
+  };
+  const bool needs_opset = model_.opset || std::ranges::any_of(model_.graph.nodes, is_standard);
+  Scope scope{.opset = needs_opset ? checked_opset(model_.opset) : last_opset};
   read_initializers(model_.graph, scope);
   plait::onnx::Model model{graph_};
   for (const ValueInfoProto& input : model_.graph.inputs) {
@@ -117,7 +121,7 @@ plait::onnx::Model Importer::run() {
 void Importer::read_initializers(const GraphProto& body, Scope& scope) {
   const SiteScope site(Site(label_.c_str(), 0));
   for (const TensorProto& initializer : body.initializers) {
-    const Tensor tensor = shared_constant(graph_, reader_.read(initializer));
+    const Tensor tensor = reader_.constant(graph_, initializer);
     scope.values[initializer.name] = tensor;
     if (options_.trainable && scope.depth == 0) weights_.add(tensor, initializer.name);
   }

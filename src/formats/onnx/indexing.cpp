@@ -4,38 +4,8 @@
 namespace plait::detail::onnx {
 namespace {
 
-/// The row-major position of `coordinates` in the first axes of `x`. Looking each up in 0, 1, 2 ... wraps a
-/// negative one and fails the run for one that is out of range.
-Tensor flat_position(const Op& op, const Tensor& x, const std::vector<Tensor>& coordinates) {
-  if (coordinates.empty() || std::ssize(coordinates) > x.rank())
-    fail("{} cannot be indexed by {} coordinates", x, coordinates.size());
-  Tensor position;
-  for (int axis = 0; const Tensor& coordinate : coordinates) {
-    const Tensor length = op.length(x, axis++);
-    const Tensor checked = gather(op.iota(length), coordinate);
-    position = position.is_defined() ? position * length + checked : checked;
-  }
-  return position;
-}
-
-/// The tensors along the last axis of `indices`, after the positions along `batch_rank` axes.
-std::vector<Tensor> coordinates_in(const Op& op, const Tensor& indices, int64_t batch_rank) {
-  const Dim& count = indices.dim(-1);
-  if (count.size() < 1 || count.size() > max_rank)
-    fail("the last axis of the indices, {}, must have a known length from 1 to {}", indices, max_rank);
-  if (batch_rank < 0 || batch_rank >= indices.rank())
-    fail("{} cannot have {} batch axes", indices, batch_rank);
-  std::vector<Tensor> coordinates(batch_rank + count.size());
-  for (int64_t i = 0; i < count.size(); ++i) coordinates[batch_rank + i] = indices[{ellipsis, i}];
-  for (int64_t axis = 0; axis < batch_rank; ++axis)
-    coordinates[axis] = op.positions(coordinates.back(), axis);
-  return coordinates;
-}
-
-Tensor translate_gather_nd(const Op& op) {
-  const std::vector<Tensor> coordinates = coordinates_in(op, op[1], op.integer("batch_dims", 0));
-  const Tensor positions = flat_position(op, op[0], coordinates);
-  return gather(op[0].flatten(0, std::ssize(coordinates) - 1), positions);
+bool covers(const Tensor& indices, const Tensor& x, int axis) {
+  return x.dim(axis) != Dim() && x.dim(axis) == indices.dim(axis);
 }
 
 /// The indices may cover less of the other axes than the data has.
@@ -44,29 +14,33 @@ Tensor translate_gather_elements(const Op& op) {
   const Tensor indices = op[1];
   const int axis = op.axis(0);
   for (int other = 0; other < x.rank(); ++other) {
-    const bool is_whole = x.dim(other) != Dim() && x.dim(other) == indices.dim(other);
-    if (other != axis && !is_whole) x = op.slice(x, other, 0, op.length(indices, other));
+    if (other != axis && !covers(indices, x, other)) x = op.slice(x, other, 0, op.length(indices, other));
   }
   return gather_along_axis(x, indices, axis);
 }
 
-Tensor scatter_at(const Op& op, const std::vector<Tensor>& coordinates) {
+ScatterMode scatter_mode(const Op& op) {
   using enum ScatterMode;
-  const ScatterMode mode =
-      std::array{set, add, multiply, max, min}[op.choice("reduction", {"none", "add", "mul", "max", "min"})];
-  const Tensor x = op[0];
-  const Tensor positions = flat_position(op, x, coordinates);
-  const Tensor rows = x.flatten(0, std::ssize(coordinates) - 1);
-  return op.reshape(scatter(rows, positions, op[2], {.mode = mode}), shape_of(x));
+  return std::array{set, add, multiply, max,
+                    min}[op.choice("reduction", {"none", "add", "mul", "max", "min"})];
 }
 
-Tensor translate_scatter_elements(const Op& op) {
-  const Tensor indices = op[1];
-  if (indices.rank() != op[0].rank()) fail("{} and the indices, {}, must have one rank", op[0], indices);
-  std::vector<Tensor> coordinates(indices.rank());
-  for (int axis = 0; axis < indices.rank(); ++axis) coordinates[axis] = op.positions(indices, axis);
-  coordinates[op.axis(0)] = indices;
-  return scatter_at(op, coordinates);
+/// Scatters into the part of `x` that the indices cover, along the other axes from `other` on.
+Tensor scatter_elements(const Op& op, const Tensor& x, int other = 0) {
+  if (other == x.rank()) return scatter_along_axis(x, op[1], op[2], op.axis(0), scatter_mode(op));
+  if (other == op.axis(0) || covers(op[1], x, other)) return scatter_elements(op, x, other + 1);
+  return slice_update(x, scatter_elements(op, op.slice(x, other, 0, op.length(op[1], other)), other + 1),
+                      other, 0);
+}
+
+/// Writes each example's new entries into a cache, from its own position on.
+Tensor translate_tensor_scatter(const Op& op) {
+  const int axis = op.axis(-2);
+  if (axis == 0) fail("the axis cannot be that of the batch");
+  Tensor places = op.positions(op[1], axis) +
+                  with_trailing_axes(op.has(2) ? op[2].to(i64) : op.constant({0}), op[1].rank() - 1);
+  if (op.choice("mode", {"linear", "circular"}) == 1) places = places % op.length(op[0], axis);
+  return scatter_along_axis(op[0], places, op[1], axis);
 }
 
 /// An index that is out of range gives a row with no hot element.
@@ -87,6 +61,46 @@ Tensor translate_reverse_sequence(const Op& op) {
   return gather_along_axis(x, where(steps < lengths, lengths - 1 - steps, steps), time_axis);
 }
 
+/// How often each row of `grams`, `[G,n]`, occurs along the last axis of `x`, with up to `skips` between its
+/// items.
+Tensor gram_counts(const Tensor& x, const Tensor& grams, int64_t skips) {
+  const int64_t n = grams.dim(1).size();
+  Tensor counts;
+  for (int64_t step = 1; step <= (n == 1 ? 1 : skips + 1); ++step) {
+    Tensor matches;
+    for (int64_t item = 0; item < n; ++item) {
+      const Slice places = {item * step, item == n - 1 ? std::nullopt : std::optional((item + 1 - n) * step)};
+      const Tensor is_equal = x.slice(-1, places).expand_dims(-1) == grams[{ellipsis, item}];
+      matches = matches.is_defined() ? matches & is_equal : is_equal;
+    }
+    counts = counts.is_defined() ? counts + matches.to(f32).sum(-2) : matches.to(f32).sum(-2);
+  }
+  return counts;
+}
+
+Tensor translate_tf_idf(const Op& op) {
+  const Ints pool = op.ints("pool_int64s");
+  const Ints starts = joined(op.ints("ngram_counts"), Ints{std::ssize(pool)});
+  const Ints outputs = op.ints("ngram_indexes");
+  const int64_t skips = op.integer("max_skip_count");
+  if (starts.size() > 17 || skips < 0 || skips > 64 || outputs.empty())
+    fail("it takes n-grams of up to 16 items, and up to 64 skips");
+  std::vector<Tensor> counts;
+  for (int64_t n = 1; n < std::ssize(starts); ++n) {
+    const Tensor grams = op.constant(pool).slice(0, {starts[n - 1], starts[n]}).reshape({-1, n});
+    const bool is_counted = n >= op.integer("min_gram_length") && n <= op.integer("max_gram_length");
+    counts.push_back(gram_counts(op[0].to(i64), grams, skips) * (is_counted ? 1 : 0));
+  }
+  const int mode = op.choice("mode", {"TF", "IDF", "TFIDF"});
+  Tensor scores = mode == 1 ? minimum(concat(counts, -1), 1) : concat(counts, -1);
+  op.ignore({"weights"});
+  if (mode != 0 && op.has("weights"))
+    scores = scores * shared_constant(op.graph(), Array::from(op.attribute("weights").reals).to(f32));
+  const Tensor nothing =
+      op.expand(op.graph().full({}, 0), op.list({op.lengths(op[0], 0, -1), op.constant(outputs).max() + 1}));
+  return scatter(nothing, op.constant(outputs), scores, {-1, ScatterMode::add});
+}
+
 Tensors translate_top_k(const Op& op) {
   op.ignore({"sorted"});
   const Tensor k = op.has("k") ? op.constant({op.integer("k")}) : op[1];
@@ -102,12 +116,14 @@ Operators indexing_operators() {
   return {
       {"Gather", [](const Op& op) { return gather(op[0], op[1], op.axis(0)); }},
       {"GatherElements", translate_gather_elements},
-      {"GatherND", translate_gather_nd},
+      {"GatherND", [](const Op& op) { return gather_nd(op[0], op[1], op.integer("batch_dims", 0)); }},
       {"OneHot", translate_one_hot, 0},
       {"ReverseSequence", translate_reverse_sequence},
-      {"Scatter", translate_scatter_elements, 0},
-      {"ScatterElements", translate_scatter_elements, 0},
-      {"ScatterND", [](const Op& op) { return scatter_at(op, coordinates_in(op, op[1], 0)); }, 0},
+      {"Scatter", [](const Op& op) { return scatter_elements(op, op[0]); }, 0},
+      {"ScatterElements", [](const Op& op) { return scatter_elements(op, op[0]); }, 0},
+      {"ScatterND", [](const Op& op) { return scatter_nd(op[0], op[1], op[2], 0, scatter_mode(op)); }, 0},
+      {"TensorScatter", translate_tensor_scatter, 0},
+      {"TfIdfVectorizer", translate_tf_idf},
       {"TopK", translate_top_k},
   };
 }

@@ -53,9 +53,9 @@ Tensors translate_layer_norm(const Op& op) {
 }
 
 Tensor translate_rms_norm(const Op& op) {
-  const Tensor x = stashed(op);
-  const Tensor mean_square = square(x).mean(sequence(op.axis(-1), x.rank()), true);
-  return (x * rsqrt(mean_square + epsilon_of(op))).to(op[1]) * op[1];
+  return rms_norm(stashed(op), {.axes = sequence(op.axis(-1), op[0].rank()), .epsilon = epsilon_of(op)})
+             .to(op[1]) *
+         op[1];
 }
 
 Tensor translate_instance_norm(const Op& op) {
@@ -67,11 +67,13 @@ Tensor translate_instance_norm(const Op& op) {
 Tensor translate_group_norm(const Op& op) {
   const Tensor x = stashed(op);
   const int64_t count = op.integer("num_groups");
-  const Tensor size = floor_divide(op.lengths(x, 1).prod(), count);
-  const Tensor groups =
-      layer_norm(op.reshape(x, {op.length(x, 0), count, size}), {.epsilon = epsilon_of(op)});
-  const Tensor y = op.opset() < 21 ? groups : op.reshape(groups, shape_of(x));
-  return op.reshape(y * per_channel(op, 1, y) + per_channel(op, 2, y), shape_of(x)).to(op[0]);
+  const auto parameter = [&](int input) {
+    const Tensor given = op[input].to(x);
+    return op.opset() >= 21
+               ? given
+               : op.expand(given.expand_dims(1), op.list({floor_divide(op.length(x, 1), count)})).flatten();
+  };
+  return group_norm(x, count, {parameter(1), parameter(2), epsilon_of(op), Layout::nchw}).to(op[0]);
 }
 
 Tensor translate_lp_norm(const Op& op) {

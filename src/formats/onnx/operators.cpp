@@ -18,15 +18,16 @@ const Operator* find_operator(const NodeProto& node) {
     auto* table = new std::unordered_map<std::string_view, Operator>;
     for (const auto family :
          {attention_operators, control_flow_operators, convolution_operators, elementwise_operators,
-          indexing_operators, linear_algebra_operators, normalization_operators, quantization_operators,
-          recurrent_operators, reduction_operators, resampling_operators, selection_operators,
-          shape_operators}) {
+          indexing_operators, linear_algebra_operators, normalization_operators, optimizer_operators,
+          quantization_operators, recurrent_operators, reduction_operators, resampling_operators,
+          selection_operators, shape_operators, signal_operators}) {
       for (const Operator& entry : family()) table->emplace(entry.name, entry);
     }
     return table;
   }();
-  const auto entry = by_name.find(node.type);
-  return node.domain.empty() && entry != by_name.end() ? &entry->second : nullptr;
+  const auto entry =
+      by_name.find(node.domain.empty() ? std::string(node.type) : format("{}.{}", node.domain, node.type));
+  return entry != by_name.end() ? &entry->second : nullptr;
 }
 
 Op::Op(Importer& importer, const Scope& scope, const NodeProto& node, std::vector<Tensor> inputs)

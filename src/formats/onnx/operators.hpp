@@ -69,6 +69,7 @@ class Op : public Builder {
 };
 
 struct Operator {
+  /// With its domain and a dot before it, unless that is the standard one.
   std::string_view name;
   /// The outputs. Those at the end that the node does not want may be left out.
   std::function<Tensors(const Op&)> translate;
@@ -86,12 +87,14 @@ Operators elementwise_operators();
 Operators indexing_operators();
 Operators linear_algebra_operators();
 Operators normalization_operators();
+Operators optimizer_operators();
 Operators quantization_operators();
 Operators recurrent_operators();
 Operators reduction_operators();
 Operators resampling_operators();
 Operators selection_operators();
 Operators shape_operators();
+Operators signal_operators();
 
 /// The convolution that a node's attributes describe.
 Tensor convolution_of(const Op& op, const Tensor& x, const Tensor& weight, const Tensor& bias);

@@ -1,156 +1,201 @@
-// Resizing works on one axis at a time: each output element is a weighted sum of a few neighbours.
+// Resizing, and sampling at points.
+#include "ops/resampling.hpp"
+
 #include "formats/onnx/operators.hpp"
 
 namespace plait::detail::onnx {
 namespace {
 
-enum class Mode : std::uint8_t { nearest, linear, cubic };
-enum class Mapping : std::uint8_t { half_pixel, symmetric, pytorch, align_corners, asymmetric };
-enum class Rounding : std::uint8_t { prefer_floor, prefer_ceil, floor, ceil };
+Tensor in_units(const Tensor& reals) { return rint(reals.to(f64) / resize_unit).to(i64); }
 
-/// One axis to resize. The three numbers are `f64` scalars.
-struct Stretch {
-  int axis;
-  Tensor input;
-  Tensor scale;
-  /// Not yet rounded down.
-  Tensor output;
-  /// Whether `output` is sure to be a whole number.
-  bool is_whole = true;
-};
-
-class Resizer {
- public:
-  explicit Resizer(const Op& op)
-      : op_(op),
-        mode_(static_cast<Mode>(op.choice("mode", {"nearest", "linear", "cubic"}))),
-        mapping_(static_cast<Mapping>(op.choice(
-            "coordinate_transformation_mode",
-            {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"}))),
-        rounding_(static_cast<Rounding>(
-            op.choice("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"}))),
-        cubic_(op.real("cubic_coeff_a", -0.75)),
-        excludes_outside_(op.flag("exclude_outside")),
-        is_antialiased_(op.flag("antialias")) {
-    op.ignore({"extrapolation_value"});
-    if (op.opset() < 11) mapping_ = Mapping::asymmetric;
+/// It rounds up along an axis that shrinks, and down along the others.
+Tensor nearest_as_in_opset_10(const Op& op, const Attributes& attributes,
+                              const std::vector<Operand>& scales) {
+  Tensor x = op[0];
+  for (auto scale = scales.begin(); const int64_t axis : attributes.ints("axes")) {
+    const auto units = op.require_known(*tensor_in(*scale++), "a scale").item<int64_t>();
+    const auto rounding =
+        static_cast<double>(units) * resize_unit < 1 ? NearestRounding::ceil : NearestRounding::floor;
+    x = apply("resize", {x},
+              attributes.with("axes", Ints{axis})
+                  .with("scales", Ints{units})
+                  .with("rounding", static_cast<int64_t>(rounding)));
   }
-
-  Tensor resize(const Tensor& x, const Stretch& stretch) const {
-    if (mapping_ == Mapping::align_corners && !stretch.is_whole) {
-      fail(
-          "align_corners needs sizes, or scales that are sure to give whole lengths: releases of ONNX "
-          "disagree about the others");
-    }
-    const Tensor position = source_positions(stretch);
-    const Tensor last = stretch.input - 1;
-    if (mode_ == Mode::nearest)
-      return gather(x, nearest(position, stretch).clamp(0, last).to(i64), stretch.axis);
-
-    // Antialiasing widens the filter by as much as the axis shrinks.
-    const Tensor sharpness = is_antialiased_ ? minimum(stretch.scale, 1) : op_.graph().full({}, 1, f64);
-    const Tensor radius = ceil((mode_ == Mode::linear ? 1 : 2) / sharpness);
-    const Tensor taps =
-        floor(position).expand_dims(1) + (op_.iota((radius * 2).to(i64)).to(f64) - radius + 1);
-    Tensor weights = filter(abs(taps - position.expand_dims(1)) * sharpness);
-    if (excludes_outside_) weights = where((taps >= 0) & (taps <= last), weights, 0);
-    weights = with_trailing_axes(weights / weights.sum(1, true), x.rank() - 1 - stretch.axis);
-    return (gather(x, taps.clamp(0, last).to(i64), stretch.axis) * weights.to(x)).sum(stretch.axis + 1);
-  }
-
-  bool interpolates() const { return mode_ != Mode::nearest; }
-
- private:
-  Tensor source_positions(const Stretch& stretch) const {
-    const Tensor count = floor(stretch.output);
-    const Tensor steps = op_.iota(count.to(i64)).to(f64);
-    const Tensor centred = (steps + 0.5) / stretch.scale - 0.5;
-    switch (mapping_) {
-      case Mapping::half_pixel: return centred;
-      case Mapping::symmetric: return centred + stretch.input / 2 * (1 - count / stretch.output);
-      case Mapping::pytorch: return where(count > 1, centred, 0);
-      case Mapping::align_corners: return where(count > 1, steps * (stretch.input - 1) / (count - 1), 0);
-      default: return steps / stretch.scale;
-    }
-  }
-
-  Tensor nearest(const Tensor& position, const Stretch& stretch) const {
-    // Scales are written as f32, so a position that is meant to be whole or halfway can be slightly off.
-    const Tensor at = position.to(f32).to(f64);
-    if (op_.opset() < 11) return where(stretch.scale < 1, ceil(at), floor(at));
-    switch (rounding_) {
-      case Rounding::prefer_floor: return ceil(at - 0.5);
-      case Rounding::prefer_ceil: return floor(at + 0.5);
-      case Rounding::floor: return floor(at);
-      default: return ceil(at);
-    }
-  }
-
-  Tensor filter(const Tensor& distance) const {
-    if (mode_ == Mode::linear) return maximum(1 - distance, 0);
-    const Tensor near = ((cubic_ + 2) * distance - (cubic_ + 3)) * square(distance) + 1;
-    const Tensor far = (((distance - 5) * distance + 8) * distance - 4) * cubic_;
-    return where(distance <= 1, near, where(distance < 2, far, 0));
-  }
-
-  const Op& op_;
-  Mode mode_;
-  Mapping mapping_;
-  Rounding rounding_;
-  double cubic_;
-  bool excludes_outside_;
-  bool is_antialiased_;
-};
-
-bool is_whole(const Op& op, const Tensor& number) {
-  const std::optional<Array> answer = op.known(floor(number) == number);
-  return answer && answer->item<bool>();
+  return x;
 }
 
-/// The axes that may change, from the scales or else from the sizes.
-std::vector<Stretch> stretches_of(const Op& op, const Tensor& scales, const Tensor& sizes) {
+Tensor translate_resize(const Op& op) {
+  constexpr int crop = 5;
   const Tensor x = op[0];
+  const bool is_old = op.opset() < 11;
   const Ints axes = op.ints("axes", sequence(0, x.rank()));
+  const int mapping =
+      op.choice("coordinate_transformation_mode", {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel",
+                                                   "align_corners", "asymmetric", "tf_crop_and_resize"});
+  const Tensor region = op.optional(1);
+  const Tensor sizes = op.optional(3);
+  const Tensor scales = op.has("scales")
+                            ? shared_constant(op.graph(), Array::from(op.attribute("scales").reals))
+                            : op.optional(is_old ? 1 : 2);
+  const int policy = op.choice("keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
   const bool has_sizes = sizes.is_defined() && count_of(sizes) > 0;
   const std::vector<Tensor> given = op.items(has_sizes ? sizes : scales);
   if (given.size() != axes.size())
     fail("{} scales or sizes are given for {} axes", given.size(), axes.size());
-  const int policy = op.choice("keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
-  std::vector<Stretch> stretches;
+
+  Dims expected = x.shape();
+  Ints changing;
+  std::vector<Operand> amounts;
   for (std::size_t i = 0; i < axes.size(); ++i) {
     const int axis = normalize_axis(axes[i], x.rank());
-    const Tensor input = op.length(x, axis).to(f64);
-    const Tensor value = given[i].to(f64);
-    if (has_sizes && policy != 0) {
-      const Tensor ratios = sizes.to(f64) / gather(shape_of(x), op.constant(axes)).to(f64);
-      const Tensor scale = policy == 1 ? ratios.min() : ratios.max();
-      stretches.push_back({axis, input, scale, floor(scale * input + 0.5)});
-    } else if (has_sizes) {
-      if (!op.is_length_of(given[i], x, axis)) stretches.push_back({axis, input, value / input, value});
-    } else if (const std::optional<Array> known = op.known(value); !known || known->item<double>() != 1) {
-      const Tensor output = (value * input).to(f32).to(f64);
-      stretches.push_back({axis, input, value, output, is_whole(op, value) || is_whole(op, output)});
-    }
+    const std::optional<Array> scale = has_sizes ? std::nullopt : op.known(given[i]);
+    const bool stays =
+        has_sizes ? policy == 0 && op.is_length_of(given[i], x, axis) : scale && scale->item<double>() == 1;
+    if (stays && mapping != crop) continue;
+    changing.push_back(axis);
+    amounts.emplace_back(has_sizes ? given[i] : in_units(given[i]));
+    const std::optional<Array> size = has_sizes && policy == 0 ? op.known(given[i]) : std::nullopt;
+    expected[axis] = size ? Dim(size->item<int64_t>()) : Dim();
   }
-  return stretches;
+  Builder::Settings settings = {{has_sizes ? "shape" : "scales", op.list(amounts)}};
+  const Tensor lengths = gather(shape_of(x), op.constant(changing)).to(f64);
+  if (has_sizes && policy != 0) {
+    const Tensor ratios = sizes.to(f64) / lengths;
+    const Tensor scale = (policy == 1 ? ratios.min() : ratios.max()).broadcast_to(lengths.shape());
+    settings = {{"scales", in_units(scale)}, {"shape", floor(scale * lengths + 0.5).to(i64)}};
+  }
+  if (mapping == crop) settings.emplace_back("region", in_units(region));
+  if (mapping == static_cast<int>(ResizeCoordinates::align_corners) && !has_sizes) {
+    const Tensor factors = op.list(amounts).to(f64) * resize_unit;
+    const auto is_whole = [&](const Tensor& numbers) {
+      const std::optional<Array> answer = op.known((floor(numbers) == numbers).all());
+      return answer && answer->item<bool>();
+    };
+    if (!is_whole(factors) && !is_whole((factors * lengths).to(f32)))
+      fail(
+          "align_corners needs sizes, or scales that are sure to give whole lengths: releases of ONNX "
+          "disagree about the others");
+  }
+
+  const int64_t interpolation = op.choice("mode", {"nearest", "linear", "cubic"});
+  const int64_t rounding =
+      op.choice("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"});
+  const Attributes attributes = {
+      {"axes", changing},
+      {"interpolation", interpolation},
+      {"coordinates",
+       is_old || mapping == crop ? static_cast<int64_t>(ResizeCoordinates::asymmetric) : int64_t{mapping}},
+      {"rounding", is_old ? static_cast<int64_t>(NearestRounding::floor) : rounding},
+      {"antialias", op.flag("antialias")},
+      {"exclude_outside", op.flag("exclude_outside")},
+      {"cubic_coefficient", op.real("cubic_coeff_a", -0.75)},
+      {"extrapolation", op.real("extrapolation_value", 0)}};
+  if (op.opset() == 10 && interpolation == 0) return nearest_as_in_opset_10(op, attributes, amounts);
+  return changing.empty() ? x : op.build("resize", {x}, attributes, settings, expected);
 }
 
-Tensor translate_resize(const Op& op) {
-  const Resizer resizer(op);
-  op.optional(1);  // From opset 11 on this is the region, which no supported mode reads.
-  const Tensor scales = op.has("scales")
-                            ? shared_constant(op.graph(), Array::from(op.attribute("scales").reals))
-                            : op.optional(op.opset() < 11 ? 1 : 2);
-  if (resizer.interpolates()) require(Domain::floating, type_of(op[0]), "what is interpolated");
-  Tensor x = resizer.interpolates() ? widened(op[0]) : op[0];
-  for (const Stretch& stretch : stretches_of(op, scales, op.optional(3))) x = resizer.resize(x, stretch);
-  return x.to(op[0]);
+Tensor translate_grid_sample(const Op& op) {
+  using enum Interpolation;
+  const bool aligns = op.flag("align_corners");
+  return sample_grid(
+      op[0], op[1],
+      {.interpolation =
+           std::array{linear, linear, nearest, cubic,
+                      cubic}[op.choice("mode", {"linear", "bilinear", "nearest", "cubic", "bicubic"})],
+       .pad_mode =
+           std::array{PadMode::zero, PadMode::replicate,
+                      aligns
+                          ? PadMode::reflect
+                          : PadMode::symmetric}[op.choice("padding_mode", {"zeros", "border", "reflection"})],
+       .align_corners = aligns});
+}
+
+Tensor translate_affine_grid(const Op& op) {
+  const Tensor theta = op[0];
+  const std::vector<Tensor> size = op.items(op[1]);
+  const int64_t rank = std::ssize(size) - 2;
+  if (rank < 1 || rank > 3 || theta.rank() != 3 || !may_equal(part(theta.shape(), 1), {rank, rank + 1}))
+    fail("{} does not suit a size of {} axes", theta, size.size());
+  const auto column = [&](int64_t index) {
+    Tensor numbers = theta[{ellipsis, index}];
+    for (int64_t axis = 0; axis < rank; ++axis) numbers = numbers.expand_dims(1);
+    return numbers;
+  };
+  Tensor grid = column(rank);
+  for (int64_t index = 0; index < rank; ++index) {
+    const Tensor length = size[rank + 1 - index];
+    const Tensor span = op.flag("align_corners") ? maximum(length - 1, 1) : length;
+    const Tensor steps = op.iota(length) * 2 + (op.flag("align_corners") ? 0 : 1);
+    grid = grid + column(index) * with_trailing_axes(steps.to(theta) / span.to(theta) - 1, index + 1);
+  }
+  return grid;
+}
+
+Tensor translate_roi_align(const Op& op) {
+  op.choice("mode", {"avg"});
+  const int64_t samples = op.integer("sampling_ratio", 0);
+  if (samples < 1 || samples > 1 << 10) fail("sampling_ratio must be given, from 1 to 1024");
+  const bool is_centred = op.opset() >= 16 && op.choice("coordinate_transformation_mode",
+                                                        {"half_pixel", "output_half_pixel"}) == 0;
+  const Tensor corners = op[1] * op.real("spatial_scale", 1) - (is_centred ? 0.5 : 0);
+  // `[regions, outputs, samples]`, for x or for y.
+  const auto places = [&](int which, std::string_view outputs) {
+    const Tensor start = with_trailing_axes(corners[{ellipsis, which}], 2);
+    const Tensor extent = with_trailing_axes(corners[{ellipsis, which + 2}], 2) - start;
+    const int64_t count = element_count(Shape{op.integer(outputs, 1), samples});
+    const Tensor shares = ((op.iota(count).to(start) + 0.5) / count).reshape({-1, samples});
+    return start + shares * (is_centred ? extent : maximum(extent, 1));
+  };
+  const Tensor x = places(0, "output_width").expand_dims(1).expand_dims(1);
+  const Tensor y = with_trailing_axes(places(1, "output_height"), 2);
+  const auto is_near = [&](const Tensor& at, int axis) {
+    return (at >= -1) & (at <= op.length(op[0], axis).to(at));
+  };
+  const Tensor grid = stack({x + full_like(y, 0), y + full_like(x, 0)}, -1);
+  const Tensor values =
+      sample_grid(gather(op[0], op[2]), grid, {.pad_mode = PadMode::replicate, .normalized = false});
+  return where((is_near(x, 3) & is_near(y, 2)).expand_dims(1), values, 0).mean({3, 5});
+}
+
+/// Each tap's input is sampled at its displaced position, and the rest is a convolution of one tap.
+Tensor translate_deform_conv(const Op& op) {
+  const Tensor x = op[0];
+  const Tensor weight = op[1];
+  op.ignore({"kernel_shape"});
+  if (x.rank() != 4 || weight.rank() != 4) fail("only two spatial axes are supported, got {}", x);
+  const Ints strides = op.ints("strides", Ints{1, 1});
+  const Ints dilations = op.ints("dilations", Ints{1, 1});
+  const Ints pads = op.ints("pads", Ints(4));
+  if (strides.size() != 2 || dilations.size() != 2 || pads.size() != 4)
+    fail("strides, dilations or pads are not for two axes");
+  const Tensor images = op.length(x, 0) * op.integer("offset_group", 1);
+  // `[images, kernel..., 2, outputs...]`.
+  const Tensor offsets = op.reshape(op[2], {images, op.lengths(weight, 2), 2, op.lengths(op[2], 2)});
+  const auto coordinate = [&](int axis) {
+    const Tensor own = offsets[{Slice{}, Slice{}, Slice{}, axis}];
+    return own + (op.positions(own, 1 + axis) * dilations[axis] +
+                  op.positions(own, 3 + axis) * strides[axis] - pads[axis])
+                     .to(own);
+  };
+  Tensor taps = sample_grid(op.reshape(x, {images, -1, op.lengths(x, 2)}),
+                            stack({coordinate(1), coordinate(0)}, -1), {.normalized = false});
+  if (op.has(4)) taps = taps * op.reshape(op[4], {images, 1, op.lengths(taps, 2)});
+  return convolution(op.reshape(taps, {op.length(x, 0), -1, op.lengths(op[2], 2)}),
+                     with_trailing_axes(weight.flatten(1), 2),
+                     {.bias = op.optional(3), .groups = op.integer("group", 1), .layout = Layout::nchw});
 }
 
 }  // namespace
 
 Operators resampling_operators() {
-  return {{"Resize", translate_resize, 1}, {"Upsample", translate_resize, 1}};
+  return {
+      {"AffineGrid", translate_affine_grid},
+      {.name = "DeformConv", .translate = translate_deform_conv, .is_layer = true},
+      {"GridSample", translate_grid_sample},
+      {"Resize", translate_resize, 1},
+      {"RoiAlign", translate_roi_align, 1},
+      {"Upsample", translate_resize, 1},
+  };
 }
 
 }  // namespace plait::detail::onnx

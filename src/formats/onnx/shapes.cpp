@@ -137,15 +137,15 @@ Tensors translate_split(const Op& op) {
 }
 
 Tensor translate_tile(const Op& op) {
-  Tensor x = op[0];
-  const std::vector<Tensor> repeats = op.items(op[1]);
-  if (std::ssize(repeats) != x.rank()) fail("{} needs {} repeats, got {}", x, x.rank(), repeats.size());
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    if (const auto known = op.known(repeats[axis]); known && known->item<int64_t>() == 1) continue;
-    const Tensor shape = op.list({repeats[axis], op.constant(Ints(x.rank() - axis, 1))});
-    x = op.expand(x.expand_dims(axis), shape).flatten(axis, axis + 1);
+  if (count_of(op[1]) != op[0].rank())
+    fail("{} needs {} repeats, got {}", op[0], op[0].rank(), count_of(op[1]));
+  Dims expected = op[0].shape();
+  for (auto dim = expected.begin(); const Tensor& repeats : op.items(op[1])) {
+    const std::optional<Array> known = op.known(repeats);
+    *dim = known ? product({*dim, known->item<int64_t>()}) : Dim();
+    ++dim;
   }
-  return x;
+  return op.build("tile", {op[0]}, {}, {{"repeats", op[1]}}, expected);
 }
 
 /// One amount for each axis of `x`, from those for `axes`.
@@ -177,27 +177,16 @@ Tensor translate_center_crop_pad(const Op& op) {
   return op.pad(x, before, growth - before);
 }
 
-Tensor translate_depth_to_space(const Op& op) {
-  const int64_t block = op.integer("blocksize");
-  const Tensor x = op[0];
-  const Tensor batch = op.length(x, 0);
-  const Tensor channels = floor_divide(floor_divide(op.length(x, 1), block), block);
-  const Tensor image = op.lengths(x, 2);
-  const Tensor blocks =
-      op.choice("mode", {"DCR", "CRD"}) == 0
-          ? op.reshape(x, {batch, block, block, channels, image}).permute({0, 3, 4, 1, 5, 2})
-          : op.reshape(x, {batch, channels, block, block, image}).permute({0, 1, 4, 2, 5, 3});
-  return blocks.flatten(4, 5).flatten(2, 3);
+Operator block_move(std::string_view name, decltype(&space_to_depth) move) {
+  return {name, [=](const Op& op) {
+            return move(op[0], {op.integer("blocksize")},
+                        {op.choice("mode", {"DCR", "CRD"}) == 1, Layout::nchw}, {});
+          }};
 }
 
-Tensor translate_space_to_depth(const Op& op) {
-  const int64_t block = op.integer("blocksize");
-  const Tensor x = op[0];
-  const auto blocks = [&](int axis) { return floor_divide(op.length(x, axis), block); };
-  const Ints order = op.choice("mode", {"DCR", "CRD"}) == 0 ? Ints{0, 3, 5, 1, 2, 4} : Ints{0, 1, 3, 5, 2, 4};
-  return op.reshape(x, {op.lengths(x, 0, 2), blocks(2), block, blocks(3), block})
-      .permute(order)
-      .flatten(1, 3);
+/// An optional value is supported as a plain tensor, or as an input that is left out.
+Tensor translate_has_element(const Op& op) {
+  return op.graph().full({}, op.optional(0).is_defined(), boolean);
 }
 
 }  // namespace
@@ -209,18 +198,20 @@ Operators shape_operators() {
       {"Concat", [](Node op) { return concat(op.operands(), op.integer("axis")); }},
       {"Constant", translate_constant},
       {"ConstantOfShape", translate_constant_of_shape},
-      {"DepthToSpace", translate_depth_to_space},
+      block_move("DepthToSpace", depth_to_space),
       {"Expand", [](Node op) { return op.expand(op[0], op[1]); }},
       {"EyeLike", translate_eye_like, 0},
       {"Flatten", translate_flatten},
       {"Identity", [](Node op) { return op[0]; }, 0},
+      {"OptionalGetElement", [](Node op) { return op[0]; }, 0},
+      {"OptionalHasElement", translate_has_element, 0},
       {"Pad", translate_pad, 1},
       {"Range", translate_range, 0},
       {"Reshape", [](Node op) { return op.reshape(op[0], op[1], !op.flag("allowzero")); }},
       {"Shape", translate_shape, 0},
       {"Size", [](Node op) { return shape_of(op[0]).prod(); }, 0},
       {"Slice", translate_slice},
-      {"SpaceToDepth", translate_space_to_depth},
+      block_move("SpaceToDepth", space_to_depth),
       {"Split", translate_split},
       {"Squeeze", translate_squeeze},
       {"Tile", translate_tile},

@@ -4,7 +4,8 @@
 #include <charconv>
 
 #include "core/arrays.hpp"
-#include "core/text.hpp"
+#include "ops/build.hpp"
+#include "plait/ops/quantization.hpp"
 
 namespace plait::detail::onnx {
 namespace {
@@ -70,6 +71,23 @@ DType element_type(int64_t number) {
   const auto& [name, dtype] = types[number];
   if (!dtype) fail("element type {} is not supported", name);
   return *dtype;
+}
+
+std::optional<DType> four_bit_type(int64_t number) {
+  if (number != 21 && number != 22) return std::nullopt;
+  return number == 21 ? u8 : i8;
+}
+
+Tensor TensorReader::constant(const Graph& graph, const TensorProto& tensor) {
+  const std::optional<DType> unpacked = four_bit_type(tensor.type);
+  if (!unpacked) return shared_constant(graph, read(tensor));
+  const int64_t count = element_count(tensor.shape);
+  TensorProto bytes = tensor;
+  bytes.type = 2;  // UINT8
+  bytes.shape = {ceil_div(count, 2)};
+  return unpack_4bit(shared_constant(graph, read(bytes)), *unpacked)
+      .slice(0, {0, count})
+      .reshape(tensor.shape);
 }
 
 Array TensorReader::read(const TensorProto& tensor) try {

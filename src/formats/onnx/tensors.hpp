@@ -2,11 +2,15 @@
 
 #include "formats/mapped_file.hpp"
 #include "formats/onnx/proto.hpp"
+#include "plait/graph.hpp"
 
 namespace plait::detail::onnx {
 
 /// The element type with that number in ONNX. One that Plait lacks is refused by name.
 DType element_type(int64_t number);
+
+/// For INT4 and UINT4: the type that holds their values.
+std::optional<DType> four_bit_type(int64_t number);
 
 /// Turns a model's tensors into arrays, which lie in a mapped file where they can.
 class TensorReader {
@@ -17,6 +21,8 @@ class TensorReader {
       : path_(std::move(path)), file_(std::move(file)) {}
 
   Array read(const TensorProto& tensor);
+  /// The same as a constant, which may also be of 4-bit integers.
+  Tensor constant(const Graph& graph, const TensorProto& tensor);
 
  private:
   Array read_external(const TensorProto& tensor, const ArrayDescriptor& descriptor);

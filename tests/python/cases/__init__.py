@@ -1,10 +1,31 @@
 """The table of operation cases, which test_operations.py runs on every back end."""
 
-from . import accumulate, algebra, elementwise, formulas, movement, ordering, search, windows
+from . import (
+    accumulate,
+    algebra,
+    elementwise,
+    formulas,
+    images,
+    indexing,
+    matrices,
+    movement,
+    ordering,
+    search,
+    windows,
+)
 
-CASES = [
-    case
-    for family in (elementwise, movement, accumulate, algebra, ordering, search, windows, formulas)
-    for case in family.cases()
-]
+FAMILIES = (
+    elementwise,
+    formulas,
+    movement,
+    indexing,
+    accumulate,
+    algebra,
+    matrices,
+    ordering,
+    search,
+    windows,
+    images,
+)
+CASES = [case for family in FAMILIES for case in family.cases()]
 assert len({case.name for case in CASES}) == len(CASES)

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "plait/tensor.hpp"
+
+// The labels or targets have the type of the predictions, and broadcast to their shape.
+namespace plait {
+
+/// `-labels * log(probabilities) - (1 - labels) * log(1 - probabilities)` for each element. Each logarithm is
+/// at least -100, as in PyTorch.
+Tensor binary_cross_entropy(const Tensor& probabilities, const Tensor& labels, Site = {});
+/// The same for `sigmoid(logits)`, and accurate for logits of any size.
+Tensor sigmoid_cross_entropy(const Tensor& logits, const Tensor& labels, Site = {});
+/// The mean of the squared differences over `axes`, by default all.
+Tensor mean_squared_error(const Tensor& predictions, const Tensor& targets, const Axes& axes = {}, Site = {});
+/// For each difference `d`: `d * d / (2 * beta)` where `abs(d) < beta`, else `abs(d) - beta / 2`.
+Tensor smooth_l1(const Tensor& predictions, const Tensor& targets, double beta = 1, Site = {});
+
+}  // namespace plait

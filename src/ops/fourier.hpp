@@ -1,0 +1,10 @@
+#pragma once
+
+// The transforms that back ends may claim. They are unscaled, and a complex number is a last axis of 2.
+//
+// "fft_rows"  (x [rows,n,2]) {inverse} -> [rows,n,2]
+// "rfft_rows"  (x [rows,n]) -> [rows,n/2+1,2]
+// "irfft_rows"  (x [rows,n/2+1,2]) {length: n} -> [rows,n]
+//     The imaginary parts of the first point, and of the last if n is even, are ignored.
+//
+// Unclaimed, "fft_rows" becomes shorter ones, which may be claimed in turn.
