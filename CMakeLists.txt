@@ -23,6 +23,7 @@ find_package(Threads REQUIRED)
 find_path(PLAIT_JSON_INCLUDE_DIR nlohmann/json.hpp REQUIRED)
 find_path(PLAIT_FMT_INCLUDE_DIR fmt/core.h REQUIRED)
 find_path(PLAIT_PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp REQUIRED)
+find_path(PLAIT_KISSFFT_INCLUDE_DIR kissfft/kissfft.hh REQUIRED)
 find_path(PLAIT_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 add_library(plait)
@@ -30,7 +31,7 @@ add_library(plait::plait ALIAS plait)
 target_compile_features(plait PUBLIC cxx_std_20)
 set_target_properties(plait PROPERTIES POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
 target_include_directories(plait PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
-target_include_directories(plait SYSTEM PRIVATE ${PLAIT_FMT_INCLUDE_DIR} ${PLAIT_XXHASH_INCLUDE_DIR})
+target_include_directories(plait SYSTEM PRIVATE ${PLAIT_FMT_INCLUDE_DIR} ${PLAIT_XXHASH_INCLUDE_DIR} ${PLAIT_KISSFFT_INCLUDE_DIR})
 target_include_directories(plait SYSTEM PRIVATE ${PLAIT_JSON_INCLUDE_DIR} ${PLAIT_PROTOZERO_INCLUDE_DIR})
 target_link_libraries(plait PRIVATE hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
 # The fuser decides which products and sums are contracted, not the C++ compiler.
@@ -39,7 +40,8 @@ target_compile_options(plait PRIVATE -ffp-contract=off -fno-math-errno -fno-sema
 file(GLOB_RECURSE plait_sources CONFIGURE_DEPENDS src/*.cpp)
 target_sources(plait PRIVATE ${plait_sources})
 
-set_source_files_properties(src/backends/cpu/tile_scalar.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+set_source_files_properties(src/backends/cpu/eliminate.cpp src/backends/cpu/scatter.cpp src/backends/cpu/tile_scalar.cpp
+                            PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 # The importer only builds graphs, so size and build time matter more than its speed.
 file(GLOB onnx_sources src/formats/onnx/*.cpp)
 set_source_files_properties(${onnx_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)

@@ -142,7 +142,7 @@ Program make_program(const Source& source, const Specialization& specialization,
   Program program = schedule(lowered, target);
   program.prepared = std::move(prepared);
   program.questions = dataflow.questions;
-  for (std::size_t i = 0; i < source.outputs.size() && program.questions.empty(); ++i) {
+  for (std::size_t i = 0; i < source.outputs.size() && program.questions == 0; ++i) {
     if (source.outputs[i].type().dtype != complex64) continue;
     program.outputs[i].dtype = complex64;
     program.outputs[i].shape.pop_back();

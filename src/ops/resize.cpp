@@ -8,6 +8,9 @@ using namespace detail;
 
 namespace {
 
+/// Rows shorter than this are not worth a vector of their own.
+constexpr int64_t least_row = 8;
+
 /// One axis that is resized.
 struct Stretch {
   int axis;
@@ -134,7 +137,20 @@ std::vector<Tap> taps_at(const Call& call, const Stretch& stretch, double positi
 /// `x` with `filter` along `axis`. An output with fewer taps than the others reads its last again, with no
 /// weight.
 Tensor filtered(const Tensor& x, int axis, const Filter& filter, bool is_weighted) {
+  Shape shape = sizes_of(x);
   const int64_t count = std::ssize(filter);
+  const int64_t inner = element_count(part(shape, axis + 1));
+  if (inner > 1 && inner < least_row) {
+    // The few elements after the axis, such as an image's colours, join it.
+    Filter wider;
+    for (const std::vector<Tap>& taps : filter) {
+      for (int64_t i = 0; i < inner; ++i) {
+        for (Tap& tap : wider.emplace_back(taps)) tap.index = tap.index * inner + i;
+      }
+    }
+    shape[axis] = count;
+    return filtered(x.flatten(axis), axis, wider, is_weighted).reshape(shape);
+  }
   int64_t width = 1;
   for (const std::vector<Tap>& taps : filter) width = std::max(width, std::ssize(taps));
   std::vector<std::int32_t> indices(width * count);
@@ -147,9 +163,7 @@ Tensor filtered(const Tensor& x, int axis, const Filter& filter, bool is_weighte
       if (tap < std::ssize(taps)) weights[tap * count + output] = taps[tap].weight;
     }
   }
-  Shape shape = sizes_of(x);
-  const Tensor rows =
-      x.reshape({element_count(part(shape, 0, axis)), shape[axis], element_count(part(shape, axis + 1))});
+  const Tensor rows = x.reshape({element_count(part(shape, 0, axis)), shape[axis], inner});
   shape[axis] = count;
   return apply("resample",
                {rows, shared_constant(x.graph(), Array::from(indices, {width, count})),

@@ -1,10 +1,10 @@
 #include "backends/cpu/backend.hpp"
 
+#include "backends/cpu/call_kernels.hpp"
 #include "backends/cpu/convolution.hpp"
 #include "backends/cpu/gemm.hpp"
 #include "backends/cpu/machine.hpp"
 #include "backends/cpu/ordering.hpp"
-#include "backends/cpu/reinterpret.hpp"
 #include "backends/cpu/task.hpp"
 #include "backends/cpu/tile.hpp"
 #include "ops/build.hpp"
@@ -28,7 +28,7 @@ std::unique_ptr<Task> make_task(const Step& step, int threads) {
   if (name.starts_with("gru_loop")) return make_gru_task(call, threads);
   if (Cumulation::is_one(name)) return make_cumulative_task(call, threads);
   if (name == "top_k_rows" && is_nearly_a_sort(call)) return make_sort_task(call, threads);
-  if (name == "reinterpret") return make_reinterpret_task(call);
+  if (const CallKernel* kernel = find_call_kernel(name)) return kernel->make(call, threads);
   if (name.starts_with("hamming")) return make_hamming_task(call, threads);
   if (auto plain = name == "max_pool" ? make_plain_pool_task(call, threads) : nullptr) return plain;
   if (name.starts_with("max_pool")) return make_max_pool_task(call, threads);
@@ -125,6 +125,7 @@ class CpuBackend final : public Backend {
 
   bool claims(const Call& call) const override {
     const Node& node = call.node();
+    if (const CallKernel* kernel = find_call_kernel(node.op->name)) return kernel->accepts(call);
     if (node.is("hamming_rows") || node.is("hamming_top_k")) return call.type(0).size() != 0;
     if (Cumulation::is_claimable(call)) return true;
     if (node.is("contract") && call.dtype(0) == f64) return !is_dot_products(call);

@@ -1,0 +1,51 @@
+#include "backends/cpu/call_kernels.hpp"
+
+#include <cstring>
+
+#include "plait/ops/scatter.hpp"
+
+namespace plait::detail::cpu {
+namespace {
+
+class ReinterpretTask final : public Task {
+ public:
+  explicit ReinterpretTask(const CallStep& step) : from_(step.inputs[0]), to_(step.outputs[0]) {}
+
+  void run(const Frame& frame) const override {
+    std::memcpy(frame.addresses[to_.buffer], frame.addresses[from_.buffer],
+                to_.window.size() * size_of(to_.dtype));
+  }
+
+ private:
+  const BufferView& from_;
+  const BufferView& to_;
+};
+
+std::unique_ptr<Task> make_reinterpret_task(const CallStep& step, int /*threads*/) {
+  return std::make_unique<ReinterpretTask>(step);
+}
+
+bool has_elements(const Call& call) { return call.type(0).size() != 0; }
+
+bool accepts_scatter(const Call& call) {
+  return call->choice<ScatterMode>("mode") == ScatterMode::set ||
+         contains(std::array{f32, f64, i32, i64}, call.dtype(0));
+}
+
+}  // namespace
+
+const CallKernel* find_call_kernel(std::string_view operation) {
+  static constexpr auto kernels = std::to_array<CallKernel>({
+      {"eliminate", has_elements, make_eliminate_task},
+      {"fft_rows", accepts_fft, make_fft_task},
+      {"irfft_rows", accepts_fft, make_fft_task},
+      {"reinterpret", has_elements, make_reinterpret_task},
+      {"resample", [](const Call& call) { return size_of(call.dtype(0)) == 4; }, make_resample_task},
+      {"rfft_rows", accepts_fft, make_fft_task},
+      {"scatter_rows", accepts_scatter, make_scatter_task},
+  });
+  const auto* found = std::ranges::find(kernels, operation, &CallKernel::operation);
+  return found == kernels.end() ? nullptr : found;
+}
+
+}  // namespace plait::detail::cpu
