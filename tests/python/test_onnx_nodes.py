@@ -97,7 +97,7 @@ def passes(case, form, device):
 
 
 @pytest.mark.parametrize(
-    ("form", "least"), [(as_published, 1480), (with_constants, 1480), (with_open_lengths, 1400)]
+    ("form", "least"), [(as_published, 1500), (with_constants, 1500), (with_open_lengths, 1400)]
 )
 def test_none_is_wrong_and_most_pass(form, least, device):
     require(device)

@@ -134,7 +134,7 @@ class CpuBackend final : public Backend {
     if (is_pooling(node)) return fits_32_bits(PoolGeometry::of(node.attributes));
     // A few steps are faster unrolled: their weights are then packed once, not on every run.
     if (is_recurrent(node)) return call.result_type().sizes()[0] >= 4;
-    return node.is("stencil") || (node.is("contract") && !is_dot_products(call));
+    return node.is("depthwise_stencil") || (node.is("contract") && !is_dot_products(call));
   }
 
   std::optional<Tensors> rewrite(const Call& call,

@@ -50,7 +50,7 @@ class Problem {
   /// The result as NCHW.
   Tensor apply(Method method, const Tensor& weights) {
     static const OpDef& op =
-        *new OpDef{.name = "stencil", .kind = OpKind::contract, .infer = [](const Call& call) {
+        *new OpDef{.name = "depthwise_stencil", .kind = OpKind::contract, .infer = [](const Call& call) {
                      return TensorType{f32, call->dims("space")};
                    }};
     stencil.method = method;

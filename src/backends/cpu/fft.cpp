@@ -20,7 +20,7 @@ namespace plait::detail::cpu::HWY_NAMESPACE {
 using Reals [[gnu::vector_size(lanes * sizeof(float)), gnu::may_alias]] = float;
 
 /// The part of `std::complex` that the library uses.
-struct Points {
+struct alignas(lanes * sizeof(float)) Points {
   Reals re, im;
 
   Points() = default;
