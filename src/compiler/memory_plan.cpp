@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include "compiler/collectives.hpp"
 #include "compiler/passes.hpp"
@@ -55,26 +56,114 @@ std::vector<Tenant> find_tenants(Program& program) {
 }
 
 /// Largest first, each in the lowest gap between those that are alive with it.
-void place(std::vector<Tenant>& tenants, std::size_t smallest_reused, Program& program) {
-  std::vector<Tenant*> by_size(tenants.size());
-  std::ranges::transform(tenants, by_size.begin(), [](Tenant& tenant) { return &tenant; });
-  std::ranges::stable_sort(by_size, std::greater(), &Tenant::size);
+void place_by_size(std::vector<Tenant*> tenants) {
+  std::ranges::stable_sort(tenants, std::greater(), &Tenant::size);
   std::vector<Tenant> placed;  // By address.
-  for (Tenant* tenant : by_size) {
-    if (tenant->size < smallest_reused) {
-      tenant->begin = program.arena_bytes;
-    } else {
-      for (const Tenant& other : placed) {
-        if (other.begin >= tenant->end()) break;
-        if (other.first_step <= tenant->last_step && tenant->first_step <= other.last_step)
-          tenant->begin = std::max(tenant->begin, other.end());
-      }
-      placed.insert(std::ranges::upper_bound(placed, tenant->begin, {}, &Tenant::begin), *tenant);
+  for (Tenant* tenant : tenants) {
+    for (const Tenant& other : placed) {
+      if (other.begin >= tenant->end()) break;
+      if (other.first_step <= tenant->last_step && tenant->first_step <= other.last_step)
+        tenant->begin = std::max(tenant->begin, other.end());
     }
-    program.buffers[tenant->buffer].arena_offset = tenant->begin;
-    program.arena_bytes = std::max(program.arena_bytes, tenant->end());
+    placed.insert(std::ranges::upper_bound(placed, tenant->begin, {}, &Tenant::begin), *tenant);
   }
 }
+
+/// The free parts of an arena that has no end.
+class Gaps {
+ public:
+  Gaps() { add(0, std::numeric_limits<std::size_t>::max()); }
+
+  /// From the smallest gap that is large enough.
+  std::size_t take(std::size_t size) {
+    const auto [room, begin] = *by_size_.lower_bound({size, 0});
+    remove(by_address_.find(begin));
+    if (room > size) add(begin + size, room - size);
+    return begin;
+  }
+
+  void give_back(std::size_t begin, std::size_t size) {
+    if (const auto next = by_address_.find(begin + size); next != by_address_.end()) size += remove(next);
+    if (auto before = by_address_.lower_bound(begin); before != by_address_.begin()) {
+      if (--before; before->first + before->second == begin) {
+        begin = before->first;
+        size += remove(before);
+      }
+    }
+    add(begin, size);
+  }
+
+ private:
+  void add(std::size_t begin, std::size_t size) {
+    by_address_.emplace(begin, size);
+    by_size_.emplace(size, begin);
+  }
+  std::size_t remove(std::map<std::size_t, std::size_t>::iterator gap) {
+    const auto [begin, size] = *gap;
+    by_size_.erase({size, begin});
+    by_address_.erase(gap);
+    return size;
+  }
+
+  std::map<std::size_t, std::size_t> by_address_;
+  std::set<std::pair<std::size_t, std::size_t>> by_size_;
+};
+
+/// As an allocator would, step by step. It packs less tightly, but does not compare every pair.
+void place_in_turn(const std::vector<Tenant*>& tenants) {
+  Gaps gaps;
+  std::multimap<int, const Tenant*> by_last_step;
+  for (Tenant* tenant : tenants) {
+    while (!by_last_step.empty() && by_last_step.begin()->first < tenant->first_step) {
+      const Tenant* gone = by_last_step.extract(by_last_step.begin()).mapped();
+      gaps.give_back(gone->begin, gone->size);
+    }
+    tenant->begin = gaps.take(tenant->size);
+    by_last_step.emplace(tenant->last_step, tenant);
+  }
+}
+
+void place(std::vector<Tenant>& tenants, std::size_t smallest_reused, Program& program) {
+  constexpr std::size_t most_placed_by_size = 4096;
+  const auto is_reused = [&](const Tenant& tenant) {
+    return tenant.size != 0 && tenant.size >= smallest_reused;
+  };
+  std::vector<Tenant*> reused;
+  for (Tenant& tenant : tenants) {
+    if (is_reused(tenant)) reused.push_back(&tenant);
+  }
+  reused.size() <= most_placed_by_size ? place_by_size(reused) : place_in_turn(reused);
+  for (const Tenant* tenant : reused) program.arena_bytes = std::max(program.arena_bytes, tenant->end());
+  for (Tenant& tenant : tenants) {
+    if (!is_reused(tenant))
+      tenant.begin = std::exchange(program.arena_bytes, program.arena_bytes + tenant.size);
+    program.buffers[tenant.buffer].arena_offset = tenant.begin;
+  }
+}
+
+/// Which buffer was the last in each part of the arena.
+class Residents {
+ public:
+  /// Gives those that `tenant` takes any memory from.
+  std::vector<int> move_in(const Tenant& tenant) {
+    std::vector<int> evicted;
+    if (tenant.size == 0) return evicted;
+    const auto first = cut_at(tenant.begin), last = cut_at(tenant.end());
+    for (auto part = first; part != last; ++part) {
+      if (part->second >= 0) evicted.push_back(part->second);
+    }
+    first->second = tenant.buffer;
+    from_address_.erase(std::next(first), last);
+    return evicted;
+  }
+
+ private:
+  std::map<std::size_t, int>::iterator cut_at(std::size_t address) {
+    return from_address_.emplace(address, std::prev(from_address_.upper_bound(address))->second).first;
+  }
+
+  std::map<std::size_t, int> from_address_ = {{0, -1}};
+};
 
 void order_steps(Program& program, const std::vector<Tenant>& tenants) {
   struct History {
@@ -82,7 +171,7 @@ void order_steps(Program& program, const std::vector<Tenant>& tenants) {
     std::vector<int> readers;  // Since that write.
   };
   std::vector<History> history(program.buffers.size());
-  std::vector<Tenant> residents;
+  Residents residents;
   std::vector<int> checks;
   auto arrival = tenants.begin();
   for (int index = 0; index < std::ssize(program.steps); ++index) {
@@ -92,14 +181,7 @@ void order_steps(Program& program, const std::vector<Tenant>& tenants) {
           joined(std::move(step.after), history[buffer].readers, std::vector{history[buffer].writer});
     };
     for (; arrival != tenants.end() && arrival->first_step == index; ++arrival) {
-      for (const Tenant& resident : residents) {
-        if (resident.begin < arrival->end() && arrival->begin < resident.end())
-          wait_for_users(resident.buffer);
-      }
-      std::erase_if(residents, [&](const Tenant& resident) {
-        return arrival->begin <= resident.begin && resident.end() <= arrival->end();
-      });
-      if (arrival->size != 0) residents.push_back(*arrival);
+      for (const int buffer : residents.move_in(*arrival)) wait_for_users(buffer);
     }
     for (const int buffer : step.reads) step.after.push_back(history[buffer].writer);
     for (const int buffer : step.writes) wait_for_users(buffer);

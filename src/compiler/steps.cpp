@@ -180,19 +180,21 @@ void commit_writes(Program& program, const std::vector<Commit>& commits, const T
       summarize(steps[index]);
     }
   }
-  for (auto index = is_dropped.size(); index-- > 0;) {
-    if (is_dropped[index]) steps.erase(steps.begin() + static_cast<std::ptrdiff_t>(index));
-  }
+  is_dropped.resize(steps.size());
+  std::erase_if(steps, [&](const Step& step) -> bool { return is_dropped[&step - steps.data()]; });
 }
 
 void merge_like_steps(Program& program) {
-  constexpr std::size_t look_back = 16;
+  // The limit on kernels keeps the search for a host short.
+  constexpr std::size_t look_back = 16, most_kernels = 1024;
   std::vector<Step> merged;
   for (Step& step : program.steps) {
     Step* host = nullptr;
     for (std::size_t distance = 1; distance <= std::min(look_back, merged.size()) && host == nullptr;
          ++distance) {
       Step& earlier = merged[merged.size() - distance];
+      const auto* fused = std::get_if<FusedStep>(&earlier.work);
+      if (fused != nullptr && fused->kernels.size() == most_kernels) break;
       if (earlier.can_fail || !are_independent(earlier, step)) break;
       if (have_equal_code(program, earlier, step)) host = &earlier;
     }

@@ -1,7 +1,7 @@
 #include "ir/graph_data.hpp"
 
 #include <algorithm>
-#include <unordered_set>
+#include <queue>
 
 namespace plait::detail {
 
@@ -81,19 +81,21 @@ Node with_operands(const Node& node, const std::vector<Tensor>& operands) {
 
 std::vector<Node*> ancestors(const std::vector<Value>& roots,
                              const std::function<bool(const Node&)>& descend) {
-  std::vector<Node*> found;
-  std::unordered_set<const Node*> seen;
+  // Inputs come earlier, so taking the latest node first meets each one after all of its readers.
+  std::priority_queue<std::pair<int, Node*>> waiting;
   const auto visit = [&](const std::vector<Value>& values) {
-    for (const Value& value : values) {
-      if (seen.insert(value.node).second) found.push_back(value.node);
-    }
+    for (const Value& value : values) waiting.emplace(value.node->id, value.node);
   };
   visit(roots);
-  for (std::size_t next = 0; next < found.size();) {
-    const Node& node = *found[next++];
-    if (!descend || descend(node)) visit(node.inputs);
+  std::vector<Node*> found;
+  while (!waiting.empty()) {
+    Node* node = waiting.top().second;
+    waiting.pop();
+    if (!found.empty() && found.back() == node) continue;
+    found.push_back(node);
+    if (!descend || descend(*node)) visit(node->inputs);
   }
-  std::ranges::sort(found, {}, &Node::id);
+  std::ranges::reverse(found);
   return found;
 }
 
