@@ -41,13 +41,16 @@ Tensor extremum_gradient(const Backward& node) {
   return where(wins, gradient / wins.to(gradient).sum(reduced_axes(node), true), 0).to(node[0]);
 }
 
-/// The product of the other elements, without dividing by a zero.
+/// The product of the elements before each one, times that of those after it: no zero is divided by.
 Tensor product_gradient(const Backward& node) {
   const Ints axes = reduced_axes(node);
-  const Tensor is_zero = node[0] == 0;
-  const Tensor factors = where(is_zero, 1, node[0]);
-  const Tensor other_zeros = is_zero.to(i64).sum(axes, true) - is_zero.to(i64);
-  return where(other_zeros == 0, factors.prod(axes, true) / factors, 0) *
+  Ints order = sequence(0, node.type(0).rank());
+  std::ranges::stable_partition(order, [&](int64_t axis) { return !contains(axes, axis); });
+  const Tensor moved = widened(node[0]).permute(order);
+  const Tensor rows = moved.reshape({node.result_type().size(), element_count(pick(node.sizes(0), axes))});
+  const Tensor others = cumulative_product(rows, 1, {.exclusive = true}) *
+                        cumulative_product(rows, 1, {.exclusive = true, .reverse = true});
+  return others.reshape(moved.shape()).permute(inverse_permutation(order)).to(node[0]) *
          with_kept_axes(node, node.gradient());
 }
 

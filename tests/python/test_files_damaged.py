@@ -1,5 +1,6 @@
 """.plait files that are truncated, altered, too new, or well-formed around a graph that is not."""
 
+import contextlib
 import copy
 import json
 
@@ -96,7 +97,8 @@ def test_other_files_are_told_apart(path):
 
 
 INTERNAL = """view update gather_in_range scatter_add checked_index prepared empty none positions contract
-    philox top_k_rows hamming_rows hamming_top_k max_pool max_pool_gradient gru_loop gru_loop_gradient"""
+    philox top_k_rows hamming_rows hamming_top_k max_pool max_pool_gradient gru_loop gru_loop_gradient
+    placeholder branch repeat lstm_loop lstm_loop_gradient rnn_loop rnn_loop_gradient"""
 
 
 def test_internal_operations_are_refused(path):
@@ -199,3 +201,22 @@ def test_a_graph_with_any_one_value_changed_runs_or_is_an_error(path):
         except plait.Error:
             outcomes["refused"] += 1
     assert min(outcomes.values()) > 50
+
+
+def test_a_body_with_any_one_value_changed_runs_or_is_an_error(tmp_path):
+    x = plait.Graph().input("x", "float32", ["n", 2])
+
+    def step(state, items):
+        return plait.if_else(items[0].sum() > 0, lambda: [state[0] * x[0], items[0]], lambda: [x[1], x[0]])
+
+    last, stacked = plait.scan([x[0]], [x], step)
+    plait.compile([stacked, *plait.gradients(last.sum(), [x])]).save(tmp_path / "model.plait")
+    editor = Editor(tmp_path / "model.plait")
+    ran = 0
+    for container, key in list(places(editor.node("loop"))):
+        original = container[key]
+        for container[key] in [None, 0, 1, 2**63 - 1, []]:
+            with contextlib.suppress(plait.Error):
+                ran += len(editor.load().run({"x": random((3, 2))})) // 2
+        container[key] = original
+    assert ran > 50

@@ -172,3 +172,20 @@ def test_a_run_waits_for_the_stream_that_makes_its_feed(torch):
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(100_000_000)
         assert executable.run({"x": x.fill_(1)})[0].item() == 1000
+
+
+@pytest.mark.parametrize("kind", ["lstm", "rnn"])
+def test_lstm_and_rnn(torch, kind, device):
+    module = getattr(torch.nn, kind.upper())(7, 20, bidirectional=True).double()
+    parameters = dict(module.named_parameters())
+
+    def build(x, *weights):
+        w, r, b, b2 = (plait.stack([weights[i], weights[i + 4]]) for i in range(4))
+        options = {"input_weight": w.flatten(0, 1), "bias": (b + b2).flatten(), "bidirectional": True}
+        return getattr(plait, kind)(x, r, **options).output
+
+    def peer(x, *weights):
+        return torch.func.functional_call(module, dict(zip(parameters, weights)), (x,))[0]
+
+    weights = [random(tuple(p.shape), seed=i) / 5 for i, p in enumerate(parameters.values())]
+    compare(torch, build, peer, [random((9, 3, 7)), *weights], device, slack=8)

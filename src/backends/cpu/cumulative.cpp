@@ -20,18 +20,25 @@ class CumulativeTask final : public Task {
   void run(const Frame& frame) const override {
     const int64_t inner = form_.inner, parts = ceil_div(inner, width_), lines = form_.outer * parts;
     const int64_t stride = form_.reverse ? -inner : inner;
+    const int64_t length = form_.length - (form_.exclusive ? 1 : 0);
+    const int64_t origin = form_.reverse ? (form_.length - 1) * inner : 0;
+    const T* source = frame.at<const T>(step_.inputs[0]) + origin;
+    T* result = frame.at<T>(step_.outputs[0]) + origin;
     const int64_t tasks = std::min<int64_t>(lines, int64_t{threads()} * 32);
     parallel_for(threads(), tasks, [&](int64_t task, int) {
-      for (int64_t line = lines * task / tasks; line < lines * (task + 1) / tasks; ++line) {
-        const int64_t column = line % parts * width_, columns = std::min(width_, inner - column);
-        const int64_t start =
-            (line / parts * form_.length + (form_.reverse ? form_.length - 1 : 0)) * inner + column;
-        const T* x = frame.at<const T>(step_.inputs[0]) + start;
-        T* y = frame.at<T>(step_.outputs[0]) + start;
+      const int64_t first = lines * task / tasks, end = lines * (task + 1) / tasks;
+      for (int64_t line = first, outer = first / parts, part = first % parts; line < end; ++line) {
+        const int64_t columns = std::min(width_, inner - part * width_);
+        const int64_t start = outer * form_.length * inner + part * width_;
+        const T* x = source + start;
+        T* y = result + start;
         if (form_.exclusive) std::fill_n(std::exchange(y, y + stride), columns, identity_);
-        const int64_t length = form_.length - (form_.exclusive ? 1 : 0);
-        if (length > 0)
-          inner == 1 ? along_row(x, y, length, stride) : down_columns(x, y, length, stride, columns);
+        if (inner == 1) {
+          form_.reverse ? along_row<-1>(x, y, length) : along_row<1>(x, y, length);
+        } else if (length > 0) {
+          down_columns(x, y, length, stride, columns);
+        }
+        if (++part == parts) part = 0, ++outer;
       }
     });
   }
@@ -50,12 +57,14 @@ class CumulativeTask final : public Task {
     return std::isnan(x) ? x : extreme;
   }
 
-  static void along_row(const T* x, T* y, int64_t length, int64_t stride) {
-    Total total = *y = *x;
-    int64_t i = 1;
+  template <int64_t stride>
+  void along_row(const T* x, T* y, int64_t length) const {
+    Total total = op == ScalarOp::add ? -identity_ : identity_;  // Adding -0 changes nothing, not even -0.
+    int64_t i = 0;
     // Four elements are folded among themselves first, so that only one step in four waits for the total.
-    // A product keeps its order, which decides where it overflows.
-    for (; op != ScalarOp::multiply && i + 4 <= length; i += 4) {
+    // An `f64` product keeps its order, which decides where it overflows.
+    constexpr bool may_regroup = op != ScalarOp::multiply || !std::is_same_v<T, double>;
+    for (; may_regroup && i + 4 <= length; i += 4) {
       const Total a = x[i * stride], b = fold(a, x[(i + 1) * stride]);
       const Total c = fold(b, x[(i + 2) * stride]), d = fold(c, x[(i + 3) * stride]);
       y[i * stride] = static_cast<T>(fold(total, a));

@@ -1,0 +1,86 @@
+"""ONNX's branches, loops and lengths from data, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+from harness import assert_close, random
+from onnx_graphs import assert_matches_onnxruntime, load, parse
+
+import plait
+
+X = random((3, 4))
+YES, NO = np.array(True), np.array(False)
+
+
+def test_only_the_chosen_branch_runs(device):
+    model = parse("""g (float[n, 4] x, int64 i, bool c) => (float[?, 4] y) {
+      y = If(c) <then_branch = a () => (u) { k = Constant<value_ints = [0]>()
+                                             row = Gather(x, i)
+                                             u = Unsqueeze(row, k) },
+                 else_branch = b () => (v) { v = Concat<axis = 0>(x, x) }>
+    }""")
+    feeds = [{"x": X, "i": np.array(i), "c": c} for i, c in [(1, YES), (99, NO), (2, YES)]]
+    assert_matches_onnxruntime(model, device, *feeds)
+
+
+LOOP = """g (float[n, 4] x, int64 most, bool start) => (float[?, 4] y, float[?] sums) {{
+  y, sums = Loop({limits}, x) <body = b (int64 i, bool go, float[?, 4] h) => (bool more, float[?, 4] next, float sum) {{
+    {step}
+    size = ReduceL1<keepdims = 0>(next)
+    sum = Identity(size)
+    limit = Constant<value_float = 90.0>()
+    more = {more}
+  }}>
+}}"""
+
+
+@pytest.mark.parametrize(
+    "step", ["next = Add(h, x)", "next = Concat<axis = 0>(h, x)"], ids=["fixed", "growing"]
+)
+@pytest.mark.parametrize(
+    ("limits", "more"),
+    [("most, start", "Less(size, limit)"), ('"", start', "Less(size, limit)"), ('most, ""', "Identity(go)")],
+)
+def test_loops(step, limits, more, device):
+    model = parse(LOOP.format(step=step, limits=limits, more=more))
+    feeds = [(X, 3, YES), (X, 30, YES), (X[:2], 12, YES), (X, 2, NO)]
+    all_feeds = [{"x": x, "most": np.array(most), "start": start} for x, most, start in feeds]
+    assert_matches_onnxruntime(model, device, *all_feeds)
+
+
+SCAN = """g (float[4] first, float[t, 4] x, float[4, t] z) => (float[4] last, float[4, t] y) {
+  last, y = Scan(first, x, z) <num_scan_inputs = 2, scan_input_axes = [0, 1], scan_input_directions = [0, 1],
+                               scan_output_axes = [-1], scan_output_directions = [1],
+    body = b (float[4] h, float[4] a, float[4] c) => (float[4] next, float[4] shown) {
+      mixed = MatMul(h, w)
+      sum = Add(mixed, a)
+      next = Tanh(sum)
+      shown = Mul(next, c)
+    }>
+}"""
+
+
+def test_a_scan_takes_any_length(device):
+    feeds = [{"first": X[0], "x": random((t, 4)), "z": random((4, t), seed=1)} for t in (1, 700)]
+    assert_matches_onnxruntime(parse(SCAN, w=random((4, 4)) / 4), device, *feeds)
+
+
+def test_a_weight_in_a_body_is_trainable():
+    model = load(parse(SCAN, w=np.zeros((4, 4), "float32")), trainable=True)
+    (w,) = plait.parameters_of(model.outputs[0])
+    feeds = {"first": X[0], "x": X[1:2], "z": X[:1].T}
+    (gradient,) = plait.compile(plait.gradients(model.outputs[0].sum(), [w])).run(feeds)
+    assert_close(gradient.numpy(), np.outer(X[0], 1 - np.tanh(X[1]) ** 2))
+
+
+def test_lengths_from_data_flow_through_shape_arithmetic(device):
+    model = parse("""g (float[n, 4] x) => (float[?, ?] y, int64[?] counts) {
+      kept = Relu(x)
+      at = NonZero(kept)
+      pairs = Transpose(at)
+      values = GatherND(x, pairs)
+      count = Shape(values)
+      square = Concat<axis = 0>(count, count)
+      y = Expand(values, square)
+      distinct, first, inverse, counts = Unique(at)
+    }""")
+    assert_matches_onnxruntime(model, device, {"x": X}, {"x": -X}, {"x": X[:1]})
