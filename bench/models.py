@@ -113,6 +113,9 @@ def export(model: Any, kind: str, dtype: str, path: Path) -> None:
     import torch
 
     model.to(getattr(torch, dtype))
+    if kind == "minilm" and dtype == "float16":
+        # The exporter gives SDPA an f32 mask, and then promotes all that follows it to f32.
+        model.set_attn_implementation("eager")
 
     class FirstResult(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:

@@ -53,6 +53,8 @@ class Row:
     operation: str = ""
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
+    # Whether an operation also gives the gradients of its operands, all fed, with its result as the seed.
+    with_gradients: bool = False
 
     def __getitem__(self, size: str) -> int:
         return self.sizes[size]
@@ -65,6 +67,7 @@ class Row:
         else:
             subject = TITLES[self.kind].format(**self.sizes)
         details = [f"{name} {value}" for name, value in self.options.items()]
+        details += ["with gradients"] * self.with_gradients
         title = ", ".join([subject, *details, *["f16"] * (self.dtype == "float16")])
         return f"{title}: {FRESH_TITLES[self.device]}" if self.is_fresh else title
 
@@ -207,7 +210,14 @@ def make_data(row: Row) -> Data:
         case "resnet":
             return {"images": normal(row["n"], 3, 224, 224)}
         case "operation":
-            return {name: normal(*shape) for name, shape in row.shapes.items()}
+            data = {name: normal(*shape) for name, shape in row.shapes.items()}
+            if row.with_gradients and "weight" in data:
+                # Small enough that sums over a whole batch stay within f16.
+                data["weight"] = normal(*row.shapes["weight"], fan_in=1000 * data["weight"][0].size)
+                data["bias"] = normal(*row.shapes["bias"], fan_in=1000)
+            if "indices" in data:
+                data["indices"] = rng.integers(0, len(data["table"]), row.shapes["indices"])
+            return data
     raise ValueError(row.kind)
 
 

@@ -128,8 +128,13 @@ def cnn(b: Builder) -> list[Tensor]:
 
 
 def operation(b: Builder) -> list[Tensor]:
-    operands = [b.constant(name) if name in CONSTANTS else b.input(name) for name in b.data]
-    return [OPERATIONS[b.row.operation].plait(plait, *operands, **b.row.options)]
+    constants = () if b.row.with_gradients else CONSTANTS
+    operands = [b.constant(name) if name in constants else b.input(name) for name in b.data]
+    result = OPERATIONS[b.row.operation].plait(plait, *operands, **b.row.options)
+    if not b.row.with_gradients:
+        return [result]
+    sources = [x for x in operands if plait.is_floating(x.dtype)]
+    return [result, *plait.gradients((result * plait.stop_gradient(result)).sum(), sources)]
 
 
 def imported(b: Builder, file_dtype: str) -> list[Tensor]:

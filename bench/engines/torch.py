@@ -256,8 +256,15 @@ def cnn(c: Context) -> Steps:
 
 
 def operation(c: Context) -> Steps:
+    forward = partial(OPERATIONS[c.row.operation].torch, torch, **c.row.options)
+
+    def with_gradients(*operands: Any) -> Any:
+        sources = [x.requires_grad_() for x in operands if x.is_floating_point()]
+        result = forward(*operands)
+        return result.detach(), *torch.autograd.grad(result, sources, result.detach())
+
     if c.is_eager:
-        yield c.call(partial(OPERATIONS[c.row.operation].torch, torch, **c.row.options), *c.data)
+        yield c.call(with_gradients if c.row.with_gradients else forward, *c.data)
 
 
 def minilm(c: Context) -> Steps:
@@ -318,7 +325,7 @@ def modes(row: Row, data: Data, threads: int, compiler: Callable[[Any], Any] | N
     torch.backends.cudnn.benchmark = True
     # Plait's f32 means f32. cuDNN's GRU keeps its default, and the table says so.
     torch.backends.cudnn.allow_tf32 = row.kind.startswith("gru")
-    torch.set_grad_enabled(row.kind in ("gru_training", "mlp", "cnn"))
+    torch.set_grad_enabled(row.with_gradients or row.kind in ("gru_training", "mlp", "cnn"))
     context = Context(row, data, compiler)
     if context.on_gpu:
         torch.cuda.empty_cache()

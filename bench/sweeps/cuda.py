@@ -47,11 +47,32 @@ def reduce(d: Dice) -> Row:
     )
 
 
-def attention(d: Dice) -> Row:
+def conv_training(d: Dice) -> Row:
+    return replace(conv(d), with_gradients=True)
+
+
+def _attention(d: Dice, name: str, decodes: bool = False) -> Row:
     heads, keys, width = (d.size(1, 16), d.choice([6, 12])), d.size(32, 2048), d.choice([32, 64, 128])
-    shapes = {"q": (*heads, d.choice([1, keys, keys]), width), "k": (*heads, keys, width)}
-    row = operation("attention", {**shapes, "v": shapes["k"]}, scale=round(width**-0.5, 3))
+    shapes = {"q": (*heads, 1 if decodes else keys, width), "k": (*heads, keys, width)}
+    row = operation(name, {**shapes, "v": shapes["k"]}, scale=round(width**-0.5, 3))
     return replace(row, dtype="float16")
+
+
+def attention(d: Dice) -> Row:
+    return _attention(d, d.choice(["attention", "causal_attention"]))
+
+
+def attention_decoding(d: Dice) -> Row:
+    return _attention(d, "attention", decodes=True)
+
+
+def attention_training(d: Dice) -> Row:
+    return replace(attention(d), with_gradients=True)
+
+
+def embedding_training(d: Dice) -> Row:
+    shapes = {"table": (d.size(100, 30_000), 8 * d.size(4, 128)), "indices": (d.size(64, 16_000),)}
+    return replace(operation("embedding", shapes), with_gradients=True, dtype=_dtype(d))
 
 
 def _gru(d: Dice, kind: str) -> Row:

@@ -7,7 +7,7 @@ namespace plait::detail {
 namespace {
 
 /// Anything smaller is cheaper to compute on every run than to keep track of.
-constexpr int64_t smallest_prepared = 1024;
+constexpr int64_t smallest_prepared = 256;
 /// A value much larger than the weights behind it, such as a mask, is not worth its memory, unless it is
 /// asked to be stored.
 constexpr int64_t most_growth = 4;

@@ -4,12 +4,16 @@
 #include <string>
 #include <type_traits>
 
+#include "backends/cuda/cudnn_api.hpp"
 #include "backends/cuda/gpu.hpp"
 
 #if __has_include(<cublasLt.h>) && __has_include(<nvrtc.h>)
 #include <cublasLt.h>
 #include <cuda.h>
 #include <nvrtc.h>
+#if __has_include(<cudnn_graph.h>)
+#include <cudnn_graph.h>
+#endif
 
 namespace plait::detail::cuda {
 namespace {
@@ -47,6 +51,20 @@ TEST(CudaLibraries, ConstantsMatchTheHeaders) {
   EXPECT_EQ(thread_stream(), CU_STREAM_PER_THREAD);
 }
 
+#if __has_include(<cudnn_graph.h>)
+TEST(CudaLibraries, CudnnMatchesItsHeader){
+#define PLAIT_COMPARE(symbol, ...)                                                                     \
+  EXPECT_EQ(convention(static_cast<int (*)(__VA_ARGS__)>(nullptr)), convention(decltype(&::symbol){})) \
+      << #symbol;
+    PLAIT_CUDNN_FUNCTIONS(PLAIT_COMPARE)
+#undef PLAIT_COMPARE
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+#define PLAIT_COMPARE(name, original, value) EXPECT_EQ(dnn::name, static_cast<int>(original));
+        PLAIT_CUDNN_CONSTANTS(PLAIT_COMPARE)
+#undef PLAIT_COMPARE
+}
+#endif
+
 TEST(CudaLibraries, StructuresMatchTheHeaders) {
   EXPECT_EQ(sizeof(KernelNode), sizeof(CUDA_KERNEL_NODE_PARAMS));
   EXPECT_EQ(offsetof(KernelNode, grid), offsetof(CUDA_KERNEL_NODE_PARAMS, gridDimX));
@@ -54,6 +72,8 @@ TEST(CudaLibraries, StructuresMatchTheHeaders) {
   EXPECT_EQ(offsetof(KernelNode, shared_bytes), offsetof(CUDA_KERNEL_NODE_PARAMS, sharedMemBytes));
   EXPECT_EQ(offsetof(KernelNode, parameters), offsetof(CUDA_KERNEL_NODE_PARAMS, kernelParams));
   EXPECT_EQ(sizeof(LaunchAttribute), sizeof(CUlaunchAttributeValue));
+  EXPECT_EQ(sizeof(GraphEdge), sizeof(CUgraphEdgeData));
+  EXPECT_EQ(offsetof(GraphEdge, type), offsetof(CUgraphEdgeData, type));
   EXPECT_EQ(sizeof(MatmulChoice), sizeof(cublasLtMatmulHeuristicResult_t));
   EXPECT_EQ(offsetof(MatmulChoice, workspace_bytes),
             offsetof(cublasLtMatmulHeuristicResult_t, workspaceSize));

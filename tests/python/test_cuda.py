@@ -1,5 +1,7 @@
 """The CUDA back end apart from its kernels: devices, the kernel cache, graphs and memory."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from harness import (
@@ -80,6 +82,35 @@ def test_hand_kernels_compile_without_clusters(architecture):
     assert all(name in plan.text for name in ("gru_loop", "gru_loop_gradient", "hamming_top_k"))
 
 
+@pytest.mark.parametrize("architecture", [80, 89])
+def test_layers_compile_without_warpgroups(architecture):
+    device = f"cuda:sm_{architecture}"
+    require(device)
+    graph = plait.Graph()
+    x, weight = graph.input("x", "float16", [2, 64, 20, 20]), graph.input("weight", "float16", [64, 64, 3, 3])
+    rows = plait.max_pool_2d(plait.convolution(x, weight, padding=1)).flatten(2).transpose()
+    mixed = [(queries @ rows.transpose()).softmax() @ rows for queries in (rows, rows[:, :1])]
+    best = plait.top_k(graph.input("scores", "float32", [200_000]).softmax(), 5000)
+    plan = plait.compile([*mixed, *best], device=device).specialize()
+    assert plan.text.count("attend(") == 2 and "depth 576" in plan.text
+
+
+def test_the_general_kernels_give_the_same_results():
+    require("cuda")
+    tests = [str(Path(__file__).with_name(f"test_cuda_{name}.py")) for name in ("kernels", "layers")]
+    chosen = "16_bit or (gru_teams and cluster and plain) or (every_length and 50257)"
+    run_python("-m", "pytest", "-p", "no:cacheprovider", *tests, "-k", chosen, PLAIT_CUDA_TARGET="general")
+
+
+@pytest.mark.parametrize("size", [1000, (9 << 20) + 3, 40 << 20])
+def test_transfers_of_every_size(size):
+    require("cuda")
+    values = np.random.default_rng(0).integers(0, 256, size + 1, np.uint8)[1:]
+    on_device = plait.Array(values, device="cuda")
+    assert_same(on_device.numpy(), values)
+    assert_same(on_device.slice(0, slice(-999, None)).numpy(), values[-999:])
+
+
 def test_a_graph_follows_its_arrays_to_new_addresses():
     graph = plait.Graph()
     x, weight = graph.input("x", "float32", [512, 512]), random((512, 512), seed=1) / 32
@@ -124,6 +155,11 @@ def test_the_device_works_after_running_out_of_memory():
     require("cuda")
     with pytest.raises(plait.Error, match="out of memory"):
         plait.Array.empty("uint8", [1 << 42], device="cuda")
+    x = plait.Graph().input("x", "float32", ["n"])
+    executable = plait.compile([plait.top_k(x[:, None] + x, 1).values], device="cuda")
+    with pytest.raises(plait.Error, match="out of memory"):
+        executable.run({"x": random(1 << 20)})
+    assert_same(executable.run({"x": np.float32([1, 2])})[0], [[3], [4]])
     assert_same(plait.Array(np.arange(5), device="cuda").numpy(), np.arange(5))
 
 

@@ -45,7 +45,7 @@ def test_transpositions(shape):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     "shape",
-    [(5000, 3), (9000, 128), (1100, 1024), (1200, 1001), (70, 16384), (3, 50257), (2, 400_000)],
+    [(5000, 3), (9000, 128), (1100, 1024), (1200, 1001), (70, 16384), (3, 50257), (2, 128_256), (2, 400_000)],
     ids=str,
 )
 def test_rows_of_every_length(shape, dtype):
@@ -107,7 +107,9 @@ def test_tf32_is_only_used_on_request():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize(("rows", "width", "count"), [(5000, 100, 3000), (7, 1, 5000), (3000, 3, 20)])
+@pytest.mark.parametrize(
+    ("rows", "width", "count"), [(5000, 100, 3000), (40, 300, 900), (50, 35, 70), (7, 1, 5000), (3000, 3, 20)]
+)
 def test_the_gradient_of_a_large_gather(rows, width, count, dtype):
     indices = integers(count, "int64", rows)
     (gradient,) = on_gpu(gradient_of(plait.gather), random((rows, width), dtype), indices)
@@ -145,6 +147,8 @@ ROWS = {
         ((2, 100_000), 50, "float64"),
         ((2, 30_000), 2000, "float32"),
         ((3, 21_000), 5000, "int64"),
+        ((2, 400_000), 10_000, "float32"),
+        ((3, 90_001), 3000, "int8"),
         ((2, 70_001), 70_001, "float32"),
     ],
     ids=str,
@@ -189,6 +193,24 @@ def test_overlapping_pooling_in_vectors(layout):
     values, indices, gradient = on_gpu(lambda a: [*pool(a), *gradient_of(pool)(a)], x)
     assert_all_close([values, indices], oracles.max_pool(x, **options))
     assert_same(gradient, oracles.max_pool_gradient(x, loss_weights(values.shape, 0), **options))
+    assert_same(*on_gpu(gradient_of(lambda a: plait.max_pool_2d(a, **options)), x), gradient)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel": 3, "strides": 2, "padding": 1},
+        {"kernel": 4, "strides": 1, "dilations": 3, "padding": [1, 4], "padding_end": [2, 5]},
+        {},
+    ],
+    ids=str,
+)
+def test_pooling_of_neighbouring_windows(options, dtype):
+    x = integers((2, 3, 14, 48), dtype, 9) - 9
+    x[0, 0, 3, 5::7] = np.nan
+    results = on_gpu(lambda a: plait.max_pool_2d_with_indices(a, **options), x)
+    assert_all_close(results, oracles.max_pool(x, **options))
 
 
 @pytest.mark.parametrize("flags", [(), FLAGS], ids=["plain", "every flag"])

@@ -2,9 +2,14 @@
 
 #include <algorithm>
 
+#include "backends/cuda/attention.hpp"
+#include "backends/cuda/convolution.hpp"
 #include "backends/cuda/kernel_cache.hpp"
+#include "backends/cuda/library_product.hpp"
 #include "backends/cuda/ordering.hpp"
+#include "backends/cuda/pooling.hpp"
 #include "backends/cuda/runner.hpp"
+#include "backends/cuda/tensor_product.hpp"
 #include "ops/cumulative.hpp"
 #include "ops/kernel_ops.hpp"
 
@@ -21,8 +26,10 @@ Launches reinterpret_launches(const CallStep& step, const StepContext& context) 
 }
 
 HandKernel find_hand_kernel(std::string_view operation) {
-  static constexpr std::array<std::pair<std::string_view, HandKernel>, 9> kernels = {{
+  static constexpr auto kernels = std::to_array<std::pair<std::string_view, HandKernel>>({
       {"reinterpret", reinterpret_launches},
+      {"attend", attention_launches},
+      {"attend_backward", attention_gradient_launches},
       {"scatter_add", scatter_add_launches},
       {"top_k_rows", top_k_rows_launches},
       {"hamming_rows", hamming_launches},
@@ -31,7 +38,7 @@ HandKernel find_hand_kernel(std::string_view operation) {
       {"max_pool_gradient", max_pool_gradient_launches},
       {"gru_loop", gru_launches},
       {"gru_loop_gradient", gru_gradient_launches},
-  }};
+  });
   const auto found = std::ranges::find(kernels, operation, [](const auto& entry) { return entry.first; });
   return found == kernels.end() ? nullptr : found->second;
 }
@@ -47,25 +54,46 @@ Launches call_launches(const CallStep& call, const StepContext& context) {
 std::vector<KernelLaunch> launches_of(const Step& step, const StepContext& context) {
   if (const auto* call = std::get_if<CallStep>(&step.work)) return call_launches(*call, context).kernels;
   if (const auto* product = std::get_if<ContractionStep>(&step.work))
-    return {contraction_launch(*product, context)};
+    return {is_tensor_product(*product) ? tensor_product_launch(*product, context)
+                                        : contraction_launch(*product, context)};
   const std::vector<Kernel>& kernels = std::get<FusedStep>(step.work).kernels;
   if (kernels.front().reduced_rank > 0) return {reduction_launch(kernels.front(), context)};
   return elementwise_launches(kernels, context);
 }
 
+/// Nothing for a step that Plait's own kernels run.
+std::optional<LibraryWork> library_work(const Step& step, const StepContext& context,
+                                        const LibraryContext& library) {
+  if (!library.gpu.can_run() || std::holds_alternative<FusedStep>(step.work)) return std::nullopt;
+  const Gpu::Scope scope(library.gpu);
+  if (const auto* product = std::get_if<ContractionStep>(&step.work)) {
+    if (product->form && !is_tensor_product(*product)) return library_convolution(*product, context, library);
+    return suits_library(*product, context.hardware) ? library_product(*product, context, library)
+                                                     : std::nullopt;
+  }
+  const auto& call = std::get<CallStep>(step.work);
+  if (call.op->name.starts_with("attend")) return library_attention(call, context, library);
+  if (call.op->name.starts_with("convolve")) return library_convolution_gradient(call, context, library);
+  return std::nullopt;
+}
+
 class GpuProgram final : public LoadedProgram {
  public:
-  GpuProgram(const Gpu& gpu, const Program& program, const BackendOptions& options)
-      : gpu_(gpu), program_(program) {
+  GpuProgram(const Program& program, const LibraryContext& library)
+      : gpu_(library.gpu), program_(program), settled_(program.buffers.size(), 1) {
+    for (const Step& step : program.steps) {
+      for (const int buffer : step.writes) settled_[buffer] = 0;
+    }
     std::vector<int> last_tasks;
     for (const Step& step : program.steps) {
       const std::size_t first = tasks_.size();
-      add_tasks(step, options);
+      add_tasks(step, library);
       for (const int earlier : step.after) tasks_[first].after.push_back(last_tasks[earlier]);
       for (std::size_t task = first + 1; task < tasks_.size(); ++task)
         tasks_[task].after = {static_cast<int>(task) - 1};
       last_tasks.push_back(static_cast<int>(tasks_.size()) - 1);
     }
+    drop_implied_edges(tasks_);
     load_functions();
   }
 
@@ -74,19 +102,18 @@ class GpuProgram final : public LoadedProgram {
   }
 
  private:
-  void add_tasks(const Step& step, const BackendOptions& options) {
-    StepContext context = {.hardware = gpu_.hardware(), .checks = program_.checks, .scratch = step.scratch};
+  void add_tasks(const Step& step, const LibraryContext& library) {
+    StepContext context = {
+        .hardware = gpu_.hardware(), .checks = program_.checks, .scratch = step.scratch, .settled = settled_};
     std::ranges::copy_if(step.writes, std::back_inserter(context.guarded_buffers), [&](int buffer) {
       return !program_.checks.empty() && program_.buffers[buffer].role == Buffer::Role::variable;
     });
-    if (const auto* product = std::get_if<ContractionStep>(&step.work);
-        product != nullptr && is_library_product(*product) && gpu_.can_run()) {
-      const Gpu::Scope scope(gpu_);
-      if (LibraryProduct call(gpu_, *product, step.scratch, options.allow_tf32); call.is_supported()) {
-        return tasks_.push_back({std::move(call)});
-      }
-    }
-    for (KernelLaunch& launch : launches_of(step, context)) tasks_.push_back({std::move(launch)});
+    std::optional<LibraryWork> work = library_work(step, context, library);
+    if (work) tasks_.push_back({std::move(work->call)});
+    if (work && !work->epilogue) return;
+    for (KernelLaunch& launch :
+         work ? elementwise_launches({&*work->epilogue, 1}, context) : launches_of(step, context))
+      tasks_.push_back({std::move(launch)});
   }
 
   void load_functions() {
@@ -99,19 +126,20 @@ class GpuProgram final : public LoadedProgram {
 
   const Gpu& gpu_;
   const Program& program_;
+  std::vector<char> settled_;
   std::vector<Task> tasks_;
 };
 
 class GpuBackend final : public Backend {
  public:
-  GpuBackend(const Gpu& gpu, const BackendOptions& options) : gpu_(gpu), options_(options) {}
+  GpuBackend(const Gpu& gpu, const BackendOptions& options) : gpu_(gpu), library_{gpu, options} {}
 
   bool claims(const Call& call) const override {
     const std::string_view operation = call.node().op->name;
     for (int input = 0; input < call.size(); ++input) {
       if (call.has(input) && call.type(input).size() == 0) return false;
     }
-    if (operation == "contract") return is_floating(call.dtype(0));
+    if (call.node().op->kind == OpKind::contract) return is_floating(call.dtype(0));
     if (operation == "gru_loop") return has_gru_kernel(call.dtype(1), call.sizes(1), gpu_.hardware());
     if (operation == "gru_loop_gradient")
       return has_gru_kernel(call.dtype(0), call.sizes(0), gpu_.hardware());
@@ -119,14 +147,19 @@ class GpuBackend final : public Backend {
   }
 
   std::optional<Tensors> rewrite(const Call& call,
-                                 const std::function<bool(const Tensor&)>& /*is_weight*/) const override {
+                                 const std::function<bool(const Tensor&)>& is_weight) const override {
+    const std::string_view operation = call.node().op->name;
+    const LibraryContext* const library = gpu_.can_run() ? &library_ : nullptr;
+    if (operation == "convolution" || operation == "convolution_gradient")
+      return rewrite_convolution(call, gpu_.hardware(), library);
+    if (operation == "attention" || operation == "attention_gradient") return rewrite_attention(call);
+    if (operation == "max_pool" || operation == "max_pool_gradient") return with_narrow_pool_indices(call);
+    if (operation == "contract") return with_depth_major_weights(call, is_weight);
     return fuse_hamming_top_k(call);
   }
 
-  bool fuses_epilogue(const ContractionStep& step) const override { return !suits_library(step); }
-
   int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous) const override {
-    return cuda::reduction_parts(rows, extent, columns_are_contiguous);
+    return cuda::reduction_parts(rows, extent, columns_are_contiguous, gpu_.hardware());
   }
 
   int64_t contraction_parts(int64_t results, int64_t depth) const override {
@@ -134,10 +167,11 @@ class GpuBackend final : public Backend {
   }
 
   std::size_t scratch_bytes(const Step& step) const override {
-    if (const auto* call = std::get_if<CallStep>(&step.work))
-      return call_launches(*call, {gpu_.hardware()}).scratch_bytes;
-    const auto* product = std::get_if<ContractionStep>(&step.work);
-    return product != nullptr && is_library_product(*product) ? library_workspace_bytes(*product) : 0;
+    const StepContext context = {gpu_.hardware()};
+    if (const std::optional<LibraryWork> work = library_work(step, context, library_))
+      return work->scratch_bytes;
+    const auto* call = std::get_if<CallStep>(&step.work);
+    return call == nullptr ? 0 : call_launches(*call, context).scratch_bytes;
   }
 
   /// Steps this small leave most of a GPU idle, so they should be free to overlap.
@@ -145,12 +179,12 @@ class GpuBackend final : public Backend {
   std::size_t alignment() const override { return vector_bytes; }
 
   std::unique_ptr<LoadedProgram> load(const Program& program) const override {
-    return std::make_unique<GpuProgram>(gpu_, program, options_);
+    return std::make_unique<GpuProgram>(program, library_);
   }
 
  private:
   const Gpu& gpu_;
-  BackendOptions options_;
+  LibraryContext library_;
 };
 
 }  // namespace

@@ -67,14 +67,18 @@ bool stores_along_rows(const Kernel& epilogue) {
 
 }  // namespace
 
-KernelLaunch contraction_launch(const ContractionStep& step, const StepContext& context) {
+int64_t largest_contraction_index(const ContractionStep& step) {
   int64_t largest = std::max(largest_index(step.epilogue), step.depth());
   for (const ContractionStep::Factor* each : {&step.a, &step.b}) {
     largest = std::max(largest, reach(joined(each->batch.shape, each->free.shape, each->depth.shape),
                                       joined(each->batch.strides, each->free.strides, each->depth.strides)));
   }
+  return largest;
+}
+
+KernelLaunch contraction_launch(const ContractionStep& step, const StepContext& context) {
   const Tiling tiling = choose_tiling(step, context.hardware);
-  KernelWriter out("contraction", "contraction.cu", largest);
+  KernelWriter out("contraction", "contraction.cu", largest_contraction_index(step));
   InstructionWriter writer(out, {&step.epilogue, 1}, context);
   out.line("const auto epilogue = [&](Index c0, Index c1, Index c2, {} product, bool valid) {{",
            wide_type(step.dtype));

@@ -1,3 +1,4 @@
+#include <cstdlib>
 #include <map>
 #include <mutex>
 
@@ -26,6 +27,15 @@ int device_at(int ordinal) {
   return device;
 }
 
+bool wants_general_kernels() {
+  const char* value =
+      std::getenv("PLAIT_CUDA_TARGET");  // NOLINT(concurrency-mt-unsafe): Plait never sets one
+  const std::string_view target = value == nullptr ? "" : value;
+  if (!target.empty() && target != "general")
+    fail("PLAIT_CUDA_TARGET must be \"general\" or empty, got {}", quote(target));
+  return !target.empty();
+}
+
 Hardware hardware_of(int device) {
   const auto attribute = [&](int which) {
     int value = 0;
@@ -33,7 +43,7 @@ Hardware hardware_of(int device) {
     return value;
   };
   return {10 * attribute(code::capability_major) + attribute(code::capability_minor),
-          attribute(code::processor_count)};
+          attribute(code::processor_count), wants_general_kernels()};
 }
 
 void check_can_compile_for(int architecture) {
@@ -60,7 +70,7 @@ Gpu* open_gpu(const std::string& name, int ordinal) {
 Gpu* open_compiler(const std::string& name, int architecture) {
   check_can_compile_for(architecture);
   // Some kernels depend on the number of processors: assume an H100's or an A100's.
-  const Hardware hardware = {architecture, architecture >= 90 ? 132 : 108};
+  const Hardware hardware = {architecture, architecture >= 90 ? 132 : 108, wants_general_kernels()};
   return new Gpu(name, format("compiler for sm_{}", architecture), hardware, nullptr, 0);
 }
 

@@ -12,10 +12,10 @@ constexpr int64_t bytes_in_flight = 32;
 /// Keeps a table of tensors well inside the 32 KB that a kernel's parameters may take.
 constexpr std::size_t max_table_words = 3072;
 
-/// Where some access runs along another axis than the last, gives each warp a patch of 8 by 16 elements
+/// Where some access runs along another axis than the last, gives each warp a patch that is 16 elements wide
 /// instead of a line, so that it uses whole 32-byte sectors in both directions.
 Kernel tile_transposition(Kernel kernel) {
-  constexpr int64_t height = 8;
+  const int64_t height = 2 * preferred_lanes(kernel);
   constexpr int64_t width = 16;
   const std::size_t last = kernel.shape.size() - 1;
   const auto transposed = std::ranges::find_if(kernel.accesses, [&](const KernelAccess& access) {
@@ -144,6 +144,16 @@ std::vector<KernelLaunch> elementwise_launches(std::span<const Kernel> kernels, 
         elementwise_launch(kernels.subspan(first, std::min(per_launch, kernels.size() - first)), context));
   }
   return launches;
+}
+
+KernelLaunch clear_launch(int buffer, int64_t bytes, const Hardware& hardware) {
+  const Kernel kernel = {
+      .shape = {bytes},
+      .accesses = {{buffer, {1}}},
+      .instructions = {
+          {.kind = Instruction::Kind::constant, .dtype = u8},
+          {.kind = Instruction::Kind::store, .dtype = u8, .operands = {0, -1, -1}, .access = 0}}};
+  return elementwise_launches({&kernel, 1}, {hardware}).front();
 }
 
 KernelLaunch copy_launch(const BufferView& from, const BufferView& to, const Hardware& hardware) {

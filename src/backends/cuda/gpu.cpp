@@ -2,6 +2,7 @@
 
 #include "backends/cuda/kernel_cache.hpp"
 #include "backends/cuda/steps.hpp"
+#include "backends/cuda/transfer.hpp"
 
 namespace plait::detail::cuda {
 
@@ -33,8 +34,7 @@ void Gpu::clear(std::byte* block, std::size_t bytes) {
 
 void Gpu::copy_bytes(std::byte* destination, const std::byte* source, std::size_t bytes) {
   const Scope scope(*this);
-  check(driver_api().cuMemcpyAsync(destination, source, bytes, thread_stream()), "copy memory");
-  synchronize();
+  transfer(*this, destination, source, bytes);
 }
 
 void Gpu::copy_strided(const StridedCopy& copy) {

@@ -92,16 +92,6 @@ std::string plan_source(const TeamShape& team, int64_t sequences, Reach reach, c
       static_cast<int>(cell.output));
 }
 
-KernelLaunch clear_launch(int buffer, int64_t bytes, const Hardware& hardware) {
-  const Kernel kernel = {
-      .shape = {bytes},
-      .accesses = {{buffer, {1}}},
-      .instructions = {
-          {.kind = Instruction::Kind::constant, .dtype = u8},
-          {.kind = Instruction::Kind::store, .dtype = u8, .operands = {0, -1, -1}, .access = 0}}};
-  return elementwise_launches({&kernel, 1}, {hardware}).front();
-}
-
 /// `timeline` is an operand that starts `[T,N,D]`. The last of the operation's `operands` is the lengths.
 Launches loop_launches(const CallStep& step, const StepContext& context, const BufferView& timeline,
                        const BufferView& recurrent, std::size_t operands, bool is_gradient) {

@@ -1,6 +1,7 @@
 #include "backends/cuda/instructions.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 namespace plait::detail::cuda {
 namespace {
@@ -97,7 +98,8 @@ std::string InstructionWriter::origin(const Instruction& instruction,
   const KernelAccess& access = kernel_.accesses[instruction.access];
   if (instruction.kind == iota) return out_.integer(access.offset);
   return writes_buffer(kernel_, access.buffer) ? out_.output(access.buffer, instruction.dtype, access.offset)
-                                               : out_.input(access.buffer, instruction.dtype, access.offset);
+                                               : out_.input(access.buffer, instruction.dtype, access.offset,
+                                                            context_.is_settled(access.buffer));
 }
 
 std::string InstructionWriter::constant(int index) {
@@ -122,6 +124,8 @@ std::string InstructionWriter::computation(int index) const {
     case ScalarOp::copy:
     case ScalarOp::cast: return operands;
     case ScalarOp::checked_index: return format("checked_index({}, {}, failed)", operands, arguments_[index]);
+    case ScalarOp::gelu:
+      return format("op::gelu{}({})", is_half(instruction.dtype) ? "_of_half" : "", operands);
     default: return format("op::{}({})", instruction.op, operands);
   }
 }
@@ -157,7 +161,7 @@ void InstructionWriter::write_instruction(int index, std::string_view condition,
     case gather:
       return define(
           format("{}[{} + v{} * index_stride{}]", argument, distance(instruction, in_lane), first, index));
-    case product: return define("product");
+    case product: return define(in_lane ? "products[chunk].lanes[lane]" : "product");
     case compute: return define(computation(index));
     case reduce:
       return out_.line("if ({}) v{} = fold::{}{{}}(v{}, v{});", condition, index, instruction.op, index,
@@ -208,18 +212,53 @@ void InstructionWriter::write_lane(const std::vector<int>& instructions, const T
   }
 }
 
+bool InstructionWriter::works_in_pairs(const std::vector<int>& instructions, const Tile& tile) const {
+  if (tile.lanes % 2 != 0 || kernel_.reduced_rank > 0) return false;
+  return std::ranges::all_of(instructions, [&](int index) {
+    const Instruction& instruction = kernel_.instructions[index];
+    if (!is_half(instruction.dtype) || instruction.dtype != kernel_.instructions[0].dtype) return false;
+    if (instruction.kind == store) return moves_vectors(instruction, tile);
+    if (instruction.kind != compute) return instruction.kind != gather;
+    // The paired maximum tells the two zeros apart, which agrees with the other only beside a bound from +0
+    // up.
+    const Instruction& second = kernel_.instructions[std::max(instruction.operands[1], 0)];
+    if (instruction.op == ScalarOp::maximum)
+      return second.kind == Instruction::Kind::constant && !std::signbit(scalar_as<double>(second.constant));
+    return contains(std::array{ScalarOp::add, ScalarOp::subtract, ScalarOp::multiply}, instruction.op);
+  });
+}
+
+void InstructionWriter::write_pair(const std::vector<int>& instructions) {
+  for (const int index : instructions) {
+    const Instruction& instruction = kernel_.instructions[index];
+    const auto [first, second, third] = instruction.operands;
+    const auto define = [&](const std::string& value) {
+      out_.line("const Pair<{}> v{} = {};", instruction.dtype, index, value);
+    };
+    switch (instruction.kind) {
+      case load: define(format("pair_at(loaded{}[chunk], lane)", index)); break;
+      case product: define("pair_at(products[chunk], lane)"); break;
+      case compute: define(format("v{}.{}(v{})", first, instruction.op, second)); break;
+      case store: out_.line("set_pair(stored{}, lane, v{});", index, first); break;
+      default: define(format("{{round_pair<{0}>({1}, {1})}}", instruction.dtype, arguments_[index]));
+    }
+  }
+}
+
 void InstructionWriter::write_tile(const std::vector<int>& instructions, const Tile& tile) {
   std::vector<int> vector_stores;
   std::ranges::copy_if(instructions, std::back_inserter(vector_stores), [&](int index) {
     return kernel_.instructions[index].kind == store && moves_vectors(kernel_.instructions[index], tile);
   });
   write_loads(instructions, tile);
+  out_.line("{}", tile.after_loads);
   out_.line("UNROLL for (int chunk = 0; chunk < {}; ++chunk) {{\n{}", tile.chunks, tile.locate);
   for (const int index : vector_stores) {
     out_.line("Pack<{}, {}> stored{};", stored_type(kernel_.instructions[index].dtype), tile.lanes, index);
   }
-  out_.line("UNROLL for (int lane = 0; lane < {}; ++lane) {{", tile.lanes);
-  write_lane(instructions, tile);
+  const bool in_pairs = works_in_pairs(instructions, tile);
+  out_.line("UNROLL for (int lane = 0; lane < {}; lane += {}) {{", tile.lanes, in_pairs ? 2 : 1);
+  in_pairs ? write_pair(instructions) : write_lane(instructions, tile);
   out_.line("}}");
   for (const int index : vector_stores) {
     const Instruction& instruction = kernel_.instructions[index];

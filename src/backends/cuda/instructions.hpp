@@ -13,6 +13,8 @@ struct Tile {
   /// Statements that give, for `chunk`, the coordinates of its first lane and whether it is `valid`. One that
   /// is not valid must still have coordinates in range: it is computed, which avoids branches, and dropped.
   std::string locate;
+  /// Statements to run while the loads are on their way.
+  std::string after_loads = {};
 };
 
 /// Whether `lanes` elements of an access are one aligned vector, wherever along the last axis a tile starts.
@@ -52,6 +54,9 @@ class InstructionWriter {
   bool moves_vectors(const Instruction& instruction, const Tile& tile) const;
   void write_instruction(int instruction, std::string_view condition, bool in_lane);
   void write_loads(const std::vector<int>& instructions, const Tile& tile);
+  /// Whether it is all 16-bit arithmetic that a `Pair` can do.
+  bool works_in_pairs(const std::vector<int>& instructions, const Tile& tile) const;
+  void write_pair(const std::vector<int>& instructions);
   void write_lane(const std::vector<int>& instructions, const Tile& tile);
 
   KernelWriter& out_;

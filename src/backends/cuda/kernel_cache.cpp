@@ -6,14 +6,13 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
-#include <future>
 #include <map>
 #include <optional>
 #include <sstream>
-#include <thread>
 
 #include "backends/cuda/gpu.hpp"
 #include "backends/cuda/launch.hpp"
+#include "backends/cuda/parallel.hpp"
 
 namespace plait::detail::cuda {
 namespace {
@@ -23,9 +22,9 @@ namespace fs = std::filesystem;
 constexpr std::size_t digest_length = 32;
 
 std::vector<std::string> compiler_options(int architecture) {
-  // The fuser decides which products and sums are contracted.
-  return {format("--gpu-architecture=sm_{}", architecture), "--std=c++17", "--fmad=false", "--device-int128",
-          "--device-as-default-execution-space"};
+  // Warpgroups need Hopper's own dialect. The fuser decides which products and sums are contracted.
+  return {format("--gpu-architecture=sm_{}{}", architecture, architecture == 90 ? "a" : ""), "--std=c++17",
+          "--fmad=false", "--device-int128", "--device-as-default-execution-space"};
 }
 
 std::string compile(const KernelSource& source, int architecture) {
@@ -127,20 +126,6 @@ Handle load_function(const Gpu& gpu, const KernelSource& source, const std::stri
       api.cuFuncSetAttribute(function, code::max_dynamic_shared_bytes, static_cast<int>(source.shared_bytes)),
       "reserve shared memory");
   return function;
-}
-
-/// Calls `work` on every number below `count`, with this thread among the workers.
-void in_parallel(std::size_t count, const std::function<void(std::size_t)>& work) {
-  std::atomic<std::size_t> next = 0;
-  const auto drain = [&] {
-    for (std::size_t index = next++; index < count; index = next++) work(index);
-  };
-  std::vector<std::future<void>> workers;
-  while (workers.size() + 1 < std::min<std::size_t>(count, std::thread::hardware_concurrency())) {
-    workers.push_back(std::async(std::launch::async, drain));
-  }
-  drain();
-  for (std::future<void>& worker : workers) worker.get();
 }
 
 /// Every kernel loaded so far, by device and cache key. They stay until the process ends.

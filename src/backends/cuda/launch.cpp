@@ -61,8 +61,8 @@ std::string KernelWriter::number(const Scalar& value, DType dtype) {
   return parameter(wide_type(dtype), {{bits}});
 }
 
-std::string KernelWriter::input(int buffer, DType dtype, int64_t offset) {
-  return parameter(format("const {}* __restrict__", stored_type(dtype)),
+std::string KernelWriter::input(int buffer, DType dtype, int64_t offset, bool is_settled) {
+  return parameter(format("const {}*{}", stored_type(dtype), is_settled ? " __restrict__" : ""),
                    {Word::address(buffer, dtype, offset)});
 }
 
@@ -116,9 +116,10 @@ KernelLaunch KernelWriter::finish(int64_t blocks, int64_t threads, int64_t clust
   launch_.blocks = static_cast<unsigned>(blocks);
   launch_.threads = static_cast<unsigned>(threads);
   launch_.source.text =
-      format("{}extern \"C\" __global__ void __launch_bounds__({}) {}{}({}) {{\n{}}}\n", declarations_,
-             threads, cluster > 1 ? format("__cluster_dims__({}) ", cluster) : "", launch_.source.name,
-             join(signature_), body_);
+      format("{}extern \"C\" __global__ void __launch_bounds__({}{}) {}{}({}) {{\n{}{}}}\n", declarations_,
+             threads, resident_blocks_ > 0 ? format(", {}", resident_blocks_) : "",
+             cluster > 1 ? format("__cluster_dims__({}) ", cluster) : "", launch_.source.name,
+             join(signature_), awaits_by_itself_ ? "" : "await_earlier_kernels();\n", body_);
   return std::move(launch_);
 }
 

@@ -15,6 +15,9 @@ inline constexpr int warp_size = 32;
 /// What every buffer is aligned to, and the widest access of one thread.
 inline constexpr int64_t vector_bytes = 16;
 
+/// The shared memory that every supported GPU gives a block.
+inline constexpr int64_t most_shared_bytes = int64_t{99} << 10;
+
 inline int64_t bytes_in(DType dtype) { return static_cast<int64_t>(size_of(dtype)); }
 /// The least power of two that is not below `count`.
 inline int64_t power_of_two_above(int64_t count) {
@@ -93,8 +96,9 @@ class KernelWriter {
   std::string integer(int64_t value) { return parameter("i64", {{value}}); }
   /// As the type that arithmetic on `dtype` happens in.
   std::string number(const Scalar& value, DType dtype);
-  /// For memory that the kernel never writes.
-  std::string input(int buffer, DType dtype, int64_t offset = 0);
+  /// For memory that the kernel never writes. The compiler may move a load of what `is_settled` anywhere,
+  /// even ahead of the wait for earlier kernels.
+  std::string input(int buffer, DType dtype, int64_t offset = 0, bool is_settled = false);
   std::string input(const BufferView& view) { return input(view.buffer, view.dtype, view.window.offset); }
   std::string output(int buffer, DType dtype, int64_t offset = 0);
   std::string output(const BufferView& view) { return output(view.buffer, view.dtype, view.window.offset); }
@@ -119,6 +123,11 @@ class KernelWriter {
   /// Adds a call of `function`. The braces of `arguments` fix the order in which parameters are made.
   void call(std::string_view function, const std::vector<std::string>& arguments);
 
+  /// The body calls `await_earlier_kernels`, in every thread, instead of starting with it.
+  void awaits_by_itself() { awaits_by_itself_ = true; }
+  /// Bounds the registers so that this many blocks fit on a processor.
+  void keep_resident(int64_t blocks) { resident_blocks_ = blocks; }
+
   /// `cluster` blocks share their shared memory.
   KernelLaunch finish(int64_t blocks, int64_t threads, int64_t cluster = 1);
 
@@ -128,6 +137,8 @@ class KernelWriter {
   std::vector<std::string> signature_;
   std::string body_;
   std::string status_;
+  bool awaits_by_itself_ = false;
+  int64_t resident_blocks_ = 0;
 };
 
 /// The sum of coordinates `c0`, `c1` ... times the result of `KernelWriter::strides`, up to axis `count`.

@@ -1,15 +1,17 @@
 #include "backends/cuda/libraries.hpp"
 
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "backends/cuda/cudnn_api.hpp"
 #include "core/library.hpp"
 
 namespace plait::detail::cuda {
 namespace {
 
-/// The first with kernel parameters beyond 4 KB.
-constexpr int oldest_driver_version = 12010;
+/// The first whose graphs let a kernel start before the last one has ended.
+constexpr int oldest_driver_version = 12030;
 
 #define PLAIT_FIND_FUNCTION(symbol, ...) library.find(#symbol, api.symbol);
 
@@ -52,7 +54,7 @@ const DriverApi& driver_api() {
     if (const int status = api.cuInit(0); status != 0) {
       fail("the NVIDIA driver did not start: {}", describe(api, status));
     }
-    if (driver_version(api) < oldest_driver_version) fail("the NVIDIA driver is older than CUDA 12.1");
+    if (driver_version(api) < oldest_driver_version) fail("the NVIDIA driver is older than CUDA 12.3");
     return api;
   }();
   return loaded;
@@ -76,6 +78,20 @@ const CublasLtApi& cublaslt_api() {
     return api;
   }();
   return loaded;
+}
+
+const CudnnApi* cudnn_api() {
+  static const std::optional<CudnnApi> loaded = []() -> std::optional<CudnnApi> {
+    try {
+      const Library library("cuDNN", {"libcudnn.so.9", "/usr/local/cuda/lib64/libcudnn.so.9"});
+      CudnnApi api;
+      PLAIT_CUDNN_FUNCTIONS(PLAIT_FIND_FUNCTION)
+      return api;
+    } catch (const Error&) {
+      return std::nullopt;
+    }
+  }();
+  return loaded ? &*loaded : nullptr;
 }
 
 void check(int status, const char* action) {

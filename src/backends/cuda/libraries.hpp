@@ -29,6 +29,14 @@ struct alignas(8) LaunchAttribute {
   std::array<int, 15> padding = {};
 };
 
+/// `CUgraphEdgeData`.
+struct GraphEdge {
+  unsigned char from_port = 0;
+  unsigned char to_port = 0;
+  unsigned char type = 0;
+  std::array<unsigned char, 5> reserved = {};
+};
+
 /// `cublasLtMatmulHeuristicResult_t`.
 struct MatmulChoice {
   std::array<std::uint64_t, 8> algorithm;
@@ -49,6 +57,10 @@ struct MatmulChoice {
   X(non_blocking_stream, CU_STREAM_NON_BLOCKING, 1)                               \
   X(relaxed_capture, CU_STREAM_CAPTURE_MODE_RELAXED, 2)                           \
   X(mapped_host_memory, CU_MEMHOSTALLOC_DEVICEMAP, 2)                             \
+  X(portable_host_memory, CU_MEMHOSTALLOC_PORTABLE, 1)                            \
+  X(memory_type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                             \
+  X(early_port, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 1)                        \
+  X(early_edge, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC, 1)                         \
   X(real_f32, CUDA_R_32F, 0)                                                      \
   X(real_f64, CUDA_R_64F, 1)                                                      \
   X(real_f16, CUDA_R_16F, 2)                                                      \
@@ -58,6 +70,12 @@ struct MatmulChoice {
   X(compute_tf32, CUBLAS_COMPUTE_32F_FAST_TF32, 77)                               \
   X(transpose_a, CUBLASLT_MATMUL_DESC_TRANSA, 3)                                  \
   X(transpose_b, CUBLASLT_MATMUL_DESC_TRANSB, 4)                                  \
+  X(epilogue, CUBLASLT_MATMUL_DESC_EPILOGUE, 7)                                   \
+  X(bias_address, CUBLASLT_MATMUL_DESC_BIAS_POINTER, 8)                           \
+  X(no_epilogue, CUBLASLT_EPILOGUE_DEFAULT, 1)                                    \
+  X(relu_epilogue, CUBLASLT_EPILOGUE_RELU, 2)                                     \
+  X(bias_epilogue, CUBLASLT_EPILOGUE_BIAS, 4)                                     \
+  X(gelu_epilogue, CUBLASLT_EPILOGUE_GELU, 32)                                    \
   X(batch_count, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, 5)                           \
   X(batch_stride, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, 6)                 \
   X(max_workspace_bytes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, 1)             \
@@ -66,6 +84,7 @@ struct MatmulChoice {
   X(alignment_of_b, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, 6)                \
   X(alignment_of_c, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, 7)                \
   X(alignment_of_d, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, 8)                \
+  X(reduce_in_result_type, CUBLASLT_REDUCTION_SCHEME_OUTPUT_TYPE, 4)              \
   X(reduce_in_compute_type, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, 2)
 
 // X(symbol, parameter types...)
@@ -85,6 +104,7 @@ struct MatmulChoice {
   X(cuMemFree_v2, std::byte*)                                                                             \
   X(cuMemHostAlloc, void**, std::size_t, unsigned)                                                        \
   X(cuMemFreeHost, void*)                                                                                 \
+  X(cuPointerGetAttribute, void*, int, const void*)                                                       \
   X(cuMemcpyAsync, void*, const void*, std::size_t, Handle)                                               \
   X(cuMemsetD8Async, void*, unsigned char, std::size_t, Handle)                                           \
   X(cuModuleLoadData, Handle*, const void*)                                                               \
@@ -101,6 +121,7 @@ struct MatmulChoice {
   X(cuGraphDestroy, Handle)                                                                               \
   X(cuGraphAddKernelNode_v2, Handle*, Handle, const Handle*, std::size_t, const KernelNode*)              \
   X(cuGraphAddChildGraphNode, Handle*, Handle, const Handle*, std::size_t, Handle)                        \
+  X(cuGraphAddDependencies_v2, Handle, const Handle*, const Handle*, const GraphEdge*, std::size_t)       \
   X(cuGraphKernelNodeSetAttribute, Handle, int, const LaunchAttribute*)                                   \
   X(cuGraphInstantiateWithFlags, Handle*, Handle, unsigned long long)                                     \
   X(cuGraphExecKernelNodeSetParams_v2, Handle, Handle, const KernelNode*)                                 \
@@ -134,13 +155,13 @@ struct MatmulChoice {
   X(cublasLtMatmul, Handle, Handle, const void*, const void*, Handle, const void*, Handle, const void*, \
     const void*, Handle, void*, Handle, const void*, void*, std::size_t, Handle)
 
-namespace code {
 #define PLAIT_DEFINE_CONSTANT(name, original, value) inline constexpr int name = value;
-PLAIT_CUDA_CONSTANTS(PLAIT_DEFINE_CONSTANT)
-#undef PLAIT_DEFINE_CONSTANT
-}  // namespace code
-
 #define PLAIT_DECLARE_FUNCTION(symbol, ...) int (*symbol)(__VA_ARGS__) = nullptr;
+
+namespace code {
+PLAIT_CUDA_CONSTANTS(PLAIT_DEFINE_CONSTANT)
+}
+
 struct DriverApi {
   PLAIT_CUDA_DRIVER_FUNCTIONS(PLAIT_DECLARE_FUNCTION)
 };
@@ -150,7 +171,6 @@ struct NvrtcApi {
 struct CublasLtApi {
   PLAIT_CUBLASLT_FUNCTIONS(PLAIT_DECLARE_FUNCTION)
 };
-#undef PLAIT_DECLARE_FUNCTION
 
 /// Each loads its library on first use, or throws an error that says why it cannot.
 const DriverApi& driver_api();

@@ -5,6 +5,8 @@
 #include <numeric>
 #include <optional>
 
+#include "backends/cuda/tensor_product.hpp"
+
 namespace plait::detail::cuda {
 namespace {
 
@@ -42,12 +44,11 @@ std::optional<Matrix> matrix_of(const ContractionStep::Factor& factor) {
 
 /// The factors and the result of `result = first @ second`, transposed if need be to make the result
 /// column-major.
-std::optional<std::array<Matrix, 3>> matrices_of(const ContractionStep& step) {
-  const std::vector<Instruction>& instructions = step.epilogue.instructions;
+std::optional<std::array<Matrix, 3>> matrices_of(const ContractionStep& step, const KernelAccess& stored) {
   const std::optional<Matrix> a = matrix_of(step.a);
   const std::optional<Matrix> b = matrix_of(step.b);
-  if (!a || !b || instructions.size() != 2 || instructions[1].dtype != step.dtype) return {};
-  const auto& [buffer, strides, offset] = step.epilogue.accesses[instructions[1].access];
+  if (!a || !b) return {};
+  const auto& [buffer, strides, offset] = stored;
   const Matrix result = {buffer, offset, strides[0], step.rows(), strides[1], step.columns(), strides[2]};
   if (result.transposed().is_column_major()) return {{*b, a->transposed(), result.transposed()}};
   if (result.is_column_major()) return {{*a, b->transposed(), result}};
@@ -91,76 +92,185 @@ int compute_code(DType dtype, bool allow_tf32) {
   return dtype == f32 && allow_tf32 ? code::compute_tf32 : code::compute_f32;
 }
 
-}  // namespace
-
-bool suits_library(const ContractionStep& step) {
-  // The library has tensor cores for the 16-bit types, so it wins sooner there.
-  const double least_products = is_half(step.dtype) ? 0x1p24 : 0x1p26;
-  constexpr int64_t max_batches = 65535;
-  return static_cast<double>(step.epilogue.rows()) * static_cast<double>(step.depth()) >= least_products &&
-         step.batches() <= max_batches && matrix_of(step.a) && matrix_of(step.b);
+int epilogue_code(const PlainEpilogue& epilogue) {
+  const int activation = epilogue.activation == ScalarOp::maximum     ? code::relu_epilogue
+                         : epilogue.activation == ScalarOp::gelu_tanh ? code::gelu_epilogue
+                                                                      : 0;
+  return std::max(activation | (epilogue.bias ? code::bias_epilogue : 0), code::no_epilogue);
 }
 
-bool is_library_product(const ContractionStep& step) { return suits_library(step) && matrices_of(step); }
-
-int64_t library_workspace_bytes(const ContractionStep& step) {
-  // Room to split the depth, which only a deep product with few results needs.
+/// Room to split the depth, which only a deep product with few results needs.
+int64_t workspace_bytes(const ContractionStep& step) {
   constexpr int64_t mebibyte = 1 << 20;
   const int64_t results = step.epilogue.rows();
   const int64_t parts = results > mebibyte ? 0 : std::min<int64_t>(step.depth() / 512, 16);
   return std::clamp(parts * results * bytes_in(f32), mebibyte, 16 * mebibyte);
 }
 
-LibraryProduct::LibraryProduct(const Gpu& gpu, const ContractionStep& step, int scratch, bool allow_tf32)
-    : library_(library_handle(gpu)),
-      dtype_(step.dtype),
-      workspace_bytes_(scratch < 0 ? 0 : library_workspace_bytes(step)),
-      operation_(create(cublaslt_api().cublasLtMatmulDescCreate, cublaslt_api().cublasLtMatmulDescDestroy,
-                        compute_code(dtype_, allow_tf32), element_code(compute_type(dtype_)))) {
-  const CublasLtApi& api = cublaslt_api();
-  const Owned preference = create(api.cublasLtMatmulPreferenceCreate, api.cublasLtMatmulPreferenceDestroy);
-  const auto prefer = [&](int attribute, auto value) {
-    set(api.cublasLtMatmulPreferenceSetAttribute, preference, attribute, value);
-  };
-  prefer(code::max_workspace_bytes, workspace_bytes_);
-  prefer(code::reduction_schemes, code::reduce_in_compute_type);
+/// A product as cuBLASLt takes it.
+class Product {
+ public:
+  enum Operand : std::uint8_t { first, second, result, residual, bias, workspace, operand_count };
 
-  const std::array<Matrix, 3> matrices = matrices_of(step).value();
-  for (int operand = 0; operand < 3; ++operand) {
-    const bool is_transposed = !matrices[operand].is_column_major();
-    const Matrix stored = is_transposed ? matrices[operand].transposed() : matrices[operand];
-    if (is_transposed) set(api.cublasLtMatmulDescSetAttribute, operation_, code::transpose_a + operand, 1);
+  Product(const ContractionStep& step, const std::array<Matrix, 3>& matrices, const PlainEpilogue& epilogue,
+          const LibraryContext& context)
+      : library_(library_handle(context.gpu)),
+        dtype_(step.dtype),
+        compute_(compute_code(dtype_, context.options.allow_tf32)),
+        epilogue_(epilogue_code(epilogue)),
+        has_residual_(epilogue.residual.has_value()),
+        preference_(create(api_.cublasLtMatmulPreferenceCreate, api_.cublasLtMatmulPreferenceDestroy)),
+        description_(format("{} {} {} {} {}", dtype_, compute_, epilogue_, has_residual_, step.batches())) {
+    for (const Operand operand : {first, second, result})
+      add_layout(operand, matrices[operand], step.batches());
+    bytes_[residual] = has_residual_ ? bytes_[result] : 0;
+    bytes_[bias] = matrices[result].rows * bytes_in(dtype_);
+    bytes_[workspace] = workspace_bytes(step);
+    prefer(code::max_workspace_bytes, bytes_[workspace]);
+    prefer(code::reduction_schemes,
+           code::reduce_in_compute_type | (is_half(dtype_) ? 0 : code::reduce_in_result_type));
+  }
+
+  const std::string& description() const { return description_; }
+  /// By `Operand`.
+  std::span<const int64_t> bytes() const { return bytes_; }
+
+  /// The best first, by the library's heuristic.
+  std::vector<MatmulChoice> choices(int most) const {
+    std::vector<MatmulChoice> choices(most);
+    int found = 0;
+    // The heuristic only looks at the alignment of the bias.
+    const Owned operation = operation_with(std::bit_cast<void*>(vector_bytes));
+    const int status = api_.cublasLtMatmulAlgoGetHeuristic(library_, operation.get(), layout(first),
+                                                           layout(second), layout(result), layout(result),
+                                                           preference_.get(), most, choices.data(), &found);
+    choices.resize(status == 0 ? found : 0);
+    return choices;
+  }
+
+  void start(const MatmulChoice& choice, std::span<void* const> operands, Handle stream) const {
+    double one = 0;
+    const double zero = 0;
+    store_scalar(1.0, compute_type(dtype_), &one);
+    check_library(api_.cublasLtMatmul(
+        library_, operation_with(operands[bias]).get(), &one, operands[first], layout(first),
+        operands[second], layout(second), has_residual_ ? &one : &zero,
+        operands[has_residual_ ? residual : result], layout(result), operands[result], layout(result),
+        choice.algorithm.data(), operands[workspace], bytes_[workspace], stream));
+  }
+
+ private:
+  Handle layout(Operand operand) const { return layouts_[operand].get(); }
+
+  template <class Value>
+  void prefer(int attribute, Value value) {
+    set(api_.cublasLtMatmulPreferenceSetAttribute, preference_, attribute, value);
+  }
+
+  void add_layout(Operand operand, const Matrix& matrix, int64_t batches) {
+    is_transposed_[operand] = !matrix.is_column_major();
+    const Matrix stored = is_transposed_[operand] ? matrix.transposed() : matrix;
     const Owned& layout = layouts_.emplace_back(
-        create(api.cublasLtMatrixLayoutCreate, api.cublasLtMatrixLayoutDestroy, element_code(dtype_),
+        create(api_.cublasLtMatrixLayoutCreate, api_.cublasLtMatrixLayoutDestroy, element_code(dtype_),
                stored.rows, stored.columns, stored.leading_dimension()));
-    words_[operand] = Word::address(stored.buffer, dtype_, stored.offset);
-    int64_t alignment = std::gcd(vector_bytes, words_[operand].value);
-    if (step.batches() > 1) {
-      set(api.cublasLtMatrixLayoutSetAttribute, layout, code::batch_count, static_cast<int>(step.batches()));
-      set(api.cublasLtMatrixLayoutSetAttribute, layout, code::batch_stride, stored.batch_stride);
+    int64_t alignment = std::gcd(vector_bytes, stored.offset * bytes_in(dtype_));
+    if (batches > 1) {
+      set(api_.cublasLtMatrixLayoutSetAttribute, layout, code::batch_count, static_cast<int>(batches));
+      set(api_.cublasLtMatrixLayoutSetAttribute, layout, code::batch_stride, stored.batch_stride);
       alignment = std::gcd(alignment, stored.batch_stride * bytes_in(dtype_));
     }
     prefer(code::alignment_of_a + operand, static_cast<int>(alignment));
-    if (operand == 2) prefer(code::alignment_of_d, static_cast<int>(alignment));
+    if (operand == result) prefer(code::alignment_of_d, static_cast<int>(alignment));
+    bytes_[operand] = ((batches - 1) * stored.batch_stride + stored.columns * stored.leading_dimension()) *
+                      bytes_in(dtype_);
+    description_ +=
+        format(" {} {}", is_transposed_[operand],
+               Ints{stored.rows, stored.columns, stored.leading_dimension(), stored.batch_stride, alignment});
   }
-  words_[3] = Word::address(scratch, u8);
 
-  int found = 0;
-  const int status = api.cublasLtMatmulAlgoGetHeuristic(
-      library_, operation_.get(), layouts_[0].get(), layouts_[1].get(), layouts_[2].get(), layouts_[2].get(),
-      preference.get(), 1, &choice_, &found);
-  is_supported_ = status == 0 && found > 0;
+  /// The address of the bias is part of the operation, so each call has its own.
+  Owned operation_with(void* bias_address) const {
+    Owned operation = create(api_.cublasLtMatmulDescCreate, api_.cublasLtMatmulDescDestroy, compute_,
+                             element_code(compute_type(dtype_)));
+    const auto describe = [&](int attribute, auto value) {
+      set(api_.cublasLtMatmulDescSetAttribute, operation, attribute, value);
+    };
+    describe(code::transpose_a, static_cast<int>(is_transposed_[first]));
+    describe(code::transpose_b, static_cast<int>(is_transposed_[second]));
+    describe(code::epilogue, epilogue_);
+    if ((epilogue_ & code::bias_epilogue) != 0) describe(code::bias_address, bias_address);
+    return operation;
+  }
+
+  const CublasLtApi& api_ = cublaslt_api();
+  Handle library_;
+  DType dtype_;
+  int compute_;
+  int epilogue_;
+  bool has_residual_;
+  Owned preference_;
+  std::string description_;
+  std::vector<Owned> layouts_;
+  std::array<bool, 3> is_transposed_ = {};
+  std::array<int64_t, operand_count> bytes_ = {};
+};
+
+std::optional<LibraryWork> product_work(const ContractionStep& step, const PlainEpilogue& epilogue,
+                                        const Word& workspace, const LibraryContext& context) {
+  constexpr int most_timed = 8;
+  const std::optional<std::array<Matrix, 3>> matrices = matrices_of(step, epilogue.result);
+  if (!matrices) return std::nullopt;
+  const auto product = std::make_shared<const Product>(step, *matrices, epilogue, context);
+  std::vector<LibraryCall::Start> candidates;
+  for (const MatmulChoice& choice : product->choices(context.options.deterministic ? 1 : most_timed))
+    candidates.emplace_back([=](auto operands, Handle stream) { product->start(choice, operands, stream); });
+  if (candidates.empty()) return std::nullopt;
+
+  LibraryCall call = {
+      .start = candidates[fastest(context.gpu, product->description(), candidates, product->bytes())]};
+  for (const Matrix& matrix : *matrices)
+    call.operands.push_back(Word::address(matrix.buffer, step.dtype, matrix.offset));
+  for (const std::optional<KernelAccess>& term : {epilogue.residual, epilogue.bias})
+    call.operands.push_back(term ? Word::address(term->buffer, step.dtype, term->offset) : Word{});
+  call.operands.push_back(workspace);
+  return LibraryWork{std::move(call), workspace.value + workspace_bytes(step)};
 }
 
-void LibraryProduct::start(const Addresses& addresses, Handle stream) const {
-  const auto pointer = [&](int word) { return std::bit_cast<void*>(words_[word].resolve(addresses)); };
-  double one = 0;
-  const double zero = 0;
-  store_scalar(1.0, compute_type(dtype_), &one);
-  check_library(cublaslt_api().cublasLtMatmul(
-      library_, operation_.get(), &one, pointer(0), layouts_[0].get(), pointer(1), layouts_[1].get(), &zero,
-      pointer(2), layouts_[2].get(), pointer(2), layouts_[2].get(), choice_.algorithm.data(), pointer(3),
-      workspace_bytes_, stream));
+/// The epilogue, if cuBLASLt can run it. Its bias lies along the result's memory.
+std::optional<PlainEpilogue> library_epilogue(const ContractionStep& step) {
+  std::optional<PlainEpilogue> epilogue = plain_epilogue(step, 2);
+  if (!epilogue || epilogue->is_bare()) return epilogue;
+  // Its GELU is only as precise as a 16-bit type.
+  const bool keeps_results = epilogue->activation != ScalarOp::gelu_tanh || is_half(step.dtype);
+  return keeps_results && epilogue->result.strides[2] == 1 && step.dtype != f64 ? epilogue : std::nullopt;
+}
+
+}  // namespace
+
+bool suits_library(const ContractionStep& step, const Hardware& hardware) {
+  constexpr int64_t max_batches = 65535;
+  if (step.form || step.batches() > max_batches || !matrix_of(step.a) || !matrix_of(step.b)) return false;
+  const double products = static_cast<double>(step.epilogue.rows()) * static_cast<double>(step.depth());
+  if (is_tensor_product(step)) {
+    if (!hardware.has_warpgroups()) return products >= 0x1p28;
+    // The library's inner loop is a quarter faster, which a pass over the results would undo unless it is
+    // deep.
+    return products >= 0x1p31 && step.depth() >= (library_epilogue(step) ? 1024 : 4096);
+  }
+  // It has kernels for a single vector, and tensor cores for the 16-bit types, so it wins sooner there.
+  if (std::min(step.rows(), step.columns()) == 1) return products >= 0x1p23;
+  return products >= (is_half(step.dtype) ? 0x1p24 : 0x1p26);
+}
+
+std::optional<LibraryWork> library_product(const ContractionStep& step, const StepContext& context,
+                                           const LibraryContext& library) {
+  const MakeWork make = [&](const PlainEpilogue& epilogue, int64_t workspace_offset) {
+    return product_work(step, epilogue, {workspace_offset, context.scratch}, library);
+  };
+  if (const std::optional<PlainEpilogue> epilogue = library_epilogue(step)) {
+    if (std::optional<LibraryWork> work = make(*epilogue, 0)) return work;
+  }
+  return with_own_epilogue(step, context, make);
 }
 
 }  // namespace plait::detail::cuda

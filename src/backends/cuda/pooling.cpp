@@ -1,8 +1,11 @@
+#include "backends/cuda/pooling.hpp"
+
 #include <algorithm>
 #include <limits>
 #include <numeric>
 
 #include "backends/cuda/steps.hpp"
+#include "ops/build.hpp"
 #include "ops/kernel_ops.hpp"
 
 namespace plait::detail::cuda {
@@ -32,16 +35,37 @@ KernelWriter start_kernel(std::string name, const PoolGeometry& pool, int64_t ba
 
 }  // namespace
 
+std::optional<Tensors> with_narrow_pool_indices(const Call& call) {
+  const Attributes& attributes = call.node().attributes;
+  const PoolGeometry pool = PoolGeometry::of(attributes);
+  if (!pool.local || element_count(pool.kernel) > 256 || attributes.has("limit")) return std::nullopt;
+  if (call.node().is("max_pool_gradient")) {
+    const bool was_narrow = node_of(call[1]).is("cast") && call_of(call[1]).dtype(0) == u8;
+    if (!was_narrow) return std::nullopt;
+    return apply("max_pool_gradient", {call[0], call_of(call[1])[0]}, attributes);
+  }
+  if (attributes.dtype("index_dtype") != i32) return std::nullopt;
+  const Tensors results = apply_all("max_pool", {call[0]}, attributes.with("index_dtype", u8));
+  return Tensors{results[0], results[1].to(i32)};
+}
+
 Launches max_pool_launches(const CallStep& step, const StepContext& /*context*/) {
   const BufferView& x = step.inputs[0];
   const BufferView& values = step.outputs[0];
   const BufferView& indices = step.outputs[1];
   const BufferView& either = values.buffer < 0 ? indices : values;
-  KernelWriter out = start_kernel("max_pool", PoolGeometry::of(step.attributes), x.window.shape[0]);
-  out.call("max_pool<Geometry>", {out.index(either.window.size()), out.number(lowest(x.dtype), x.dtype),
-                                  out.input(x), out.output(values.buffer, x.dtype),
-                                  indices.buffer < 0 ? "static_cast<i64*>(nullptr)" : out.output(indices)});
-  return {{out.finish(ceil_div(either.window.size(), block_threads), block_threads)}};
+  const PoolGeometry pool = PoolGeometry::of(step.attributes);
+  // Vectors need the loop over the window unrolled.
+  const int64_t most = pool.kernel[3] <= 4 ? std::min<int64_t>(vector_bytes / bytes_in(x.dtype), 8) : 1;
+  const int64_t lanes = std::gcd(most, pool.output[3]);
+  const int64_t width = std::gcd(std::gcd(most, pool.input[3]), lanes * pool.strides[3]);
+  const int64_t runs = either.window.size() / lanes;
+  KernelWriter out = start_kernel("max_pool", pool, x.window.shape[0]);
+  out.call(format("max_pool<Geometry, {}, {}, {}>", lanes, width, indices.buffer >= 0),
+           {out.index(runs), out.number(lowest(x.dtype), x.dtype), out.input(x),
+            out.output(values.buffer, x.dtype),
+            indices.buffer < 0 ? "static_cast<i64*>(nullptr)" : out.output(indices)});
+  return {{out.finish(ceil_div(runs, block_threads), block_threads)}};
 }
 
 Launches max_pool_gradient_launches(const CallStep& step, const StepContext& /*context*/) {
@@ -56,7 +80,7 @@ Launches max_pool_gradient_launches(const CallStep& step, const StepContext& /*c
              {out.index(indices.window.size()), out.input(indices), out.status(), out.integer(step.check)});
     launches.kernels.push_back(out.finish(ceil_div(indices.window.size(), block_threads), block_threads));
   }
-  const int64_t lanes = std::gcd(4, pool.input.back());
+  const int64_t lanes = std::gcd(8, pool.input.back());
   KernelWriter out = start_kernel("max_pool_gradient", pool, result.window.shape[0]);
   out.call(
       format("max_pool_gradient<Geometry, {}>", lanes),

@@ -12,6 +12,8 @@ constexpr int64_t min_block_threads = 128;
 /// The elements of a row that a thread prefers to hold, and the most that it can.
 constexpr int64_t preferred_elements = 8;
 constexpr int64_t max_resident_elements = 32;
+constexpr int64_t max_cluster_blocks = 8;
+constexpr int64_t longest_block_row = max_block_threads * max_resident_elements;
 /// About four for each processor of a large GPU.
 constexpr int64_t blocks_to_fill = 512;
 
@@ -19,13 +21,20 @@ constexpr int64_t blocks_to_fill = 512;
 struct RowLayout {
   int64_t threads_per_row = 1;
   int64_t rows_per_block = 1;
+  /// The blocks that share a row, each with `threads_per_row`.
+  int64_t cluster = 1;
   Tile tile;
   /// Whether one tile for each thread covers a row, so that values stay in registers between passes.
   bool is_resident = true;
 
   int64_t threads() const { return threads_per_row * rows_per_block; }
-  int64_t chunk_step() const { return threads_per_row * tile.lanes; }
+  int64_t chunk_step() const { return cluster * threads_per_row * tile.lanes; }
 };
+
+bool fits_cluster(int64_t extent, bool columns_are_contiguous, const Hardware& hardware) {
+  return hardware.has_clusters() && !columns_are_contiguous &&
+         extent <= max_cluster_blocks * longest_block_row;
+}
 
 RowLayout choose_layout(const Kernel& kernel, const Hardware& hardware) {
   RowLayout layout;
@@ -43,6 +52,9 @@ RowLayout choose_layout(const Kernel& kernel, const Hardware& hardware) {
   layout.threads_per_row =
       std::min(power_of_two_above(ceil_div(kernel.extent(), elements)), max_block_threads / columns);
   layout.rows_per_block = std::max(columns, min_block_threads / layout.threads_per_row);
+  if (kernel.extent() > longest_block_row &&
+      fits_cluster(kernel.extent(), kernel.columns_are_contiguous, hardware))
+    layout.cluster = std::min(ceil_div(kernel.extent(), longest_block_row / 2), max_cluster_blocks);
 
   layout.tile.chunks = ceil_div(kernel.extent(), layout.chunk_step());
   layout.is_resident = layout.tile.chunks * layout.tile.lanes <= max_resident_elements;
@@ -86,9 +98,12 @@ void write_pass(const Kernel& kernel, const RowLayout& layout, const std::vector
   out.line("}}");
   for (const int index : reductions) {
     const Instruction& reduction = kernel.instructions[index];
-    out.line("v{0} = rounded<{1}>(fold_threads<{2}, {3}, {4}>(v{0}, fold::{5}{{}}));", index,
-             stored_type(reduction.dtype), kernel.columns_are_contiguous ? layout.rows_per_block : 1,
-             layout.threads_per_row, layout.threads(), reduction.op);
+    out.line("v{0} = fold_threads<{1}, {2}, {3}>(v{0}, fold::{4}{{}});", index,
+             kernel.columns_are_contiguous ? layout.rows_per_block : 1, layout.threads_per_row,
+             layout.threads(), reduction.op);
+    if (layout.cluster > 1)
+      out.line("v{0} = fold_cluster<{1}>(v{0}, fold::{2}{{}});", index, layout.cluster, reduction.op);
+    out.line("v{0} = rounded<{1}>(v{0});", index, stored_type(reduction.dtype));
   }
 }
 
@@ -102,10 +117,11 @@ KernelLaunch reduction_launch(const Kernel& kernel, const StepContext& context) 
   if (kernel.columns_are_contiguous) {
     out.line("const int slot = threadIdx.x % {0}, member = threadIdx.x / {0};", layout.rows_per_block);
   } else {
-    out.line("const int slot = threadIdx.x / {0}, member = threadIdx.x % {0};", layout.threads_per_row);
+    out.line("const int slot = threadIdx.x / {0}, member = blockIdx.x % {1} * {0} + threadIdx.x % {0};",
+             layout.threads_per_row, layout.cluster);
   }
   out.line("const Index extent = {};", out.index(kernel.extent()));
-  out.line("const Index row = Index(blockIdx.x) * {} + slot;", layout.rows_per_block);
+  out.line("const Index row = Index(blockIdx.x / {}) * {} + slot;", layout.cluster, layout.rows_per_block);
   // Threads past the last row repeat the first, since they must reach the same barriers.
   out.line("const bool has_row = row < {};", out.index(kernel.rows()));
   const std::span<const int64_t> shape = kernel.shape;
@@ -122,14 +138,15 @@ KernelLaunch reduction_launch(const Kernel& kernel, const StepContext& context) 
     if (!phase.element_instructions.empty())
       write_pass(kernel, layout, phase.element_instructions, writer, out);
   }
-  return out.finish(ceil_div(kernel.rows(), layout.rows_per_block), layout.threads());
+  return out.finish(ceil_div(kernel.rows(), layout.rows_per_block) * layout.cluster, layout.threads(),
+                    layout.cluster);
 }
 
-int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous) {
+int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous, const Hardware& hardware) {
   const int64_t columns = columns_are_contiguous ? std::min<int64_t>(rows, warp_size) : 1;
   // A second launch costs as much as several passes of a block over this much.
   const int64_t block_pass = max_block_threads * max_resident_elements / 2 / columns;
-  if (extent <= 4 * block_pass) return 1;
+  if (extent <= 4 * block_pass || fits_cluster(extent, columns_are_contiguous, hardware)) return 1;
   return std::clamp<int64_t>(blocks_to_fill / ceil_div(rows, columns), 1, extent / block_pass);
 }
 

@@ -1,6 +1,7 @@
 #include "backends/cuda/runner.hpp"
 
 #include <algorithm>
+#include <bitset>
 #include <list>
 #include <optional>
 
@@ -57,29 +58,47 @@ class FailureReport {
 };
 
 /// The kernels that a library call launches, as a graph.
-Owned capture(const LibraryProduct& product, const Addresses& addresses) {
+Owned capture(const LibraryCall& call, const Addresses& addresses) {
+  std::vector<void*> operands;
+  for (const Word& word : call.operands) operands.push_back(std::bit_cast<void*>(word.resolve(addresses)));
   const DriverApi& api = driver_api();
   // A stream that ignores the default one, so that other threads may go on using that.
   Handle stream = nullptr;
   check(api.cuStreamCreate(&stream, code::non_blocking_stream), "create a stream");
   const Owned stream_owner(stream, api.cuStreamDestroy_v2);
   check(api.cuStreamBeginCapture_v2(stream, code::relaxed_capture), "record a library call");
-  product.start(addresses, stream);
+  call.start(operands, stream);
   Handle graph = nullptr;
   check(api.cuStreamEndCapture(stream, &graph), "record a library call");
   return {graph, api.cuGraphDestroy};
 }
 
+/// Whether it calls `await_earlier_kernels`, and can share the GPU with a kernel that is waiting there.
+bool can_overlap(const Task& task) {
+  const auto* launch = std::get_if<KernelLaunch>(&task.work);
+  return launch != nullptr && !launch->cooperative;
+}
+
 /// An instantiated CUDA graph of all tasks, at one set of addresses.
 class TaskGraph {
  public:
-  TaskGraph(std::span<const Task> tasks, const Addresses& addresses)
+  TaskGraph(std::span<const Task> tasks, const Addresses& addresses, const Hardware& hardware)
       : tasks_(tasks), buffers_(addresses.buffers.begin(), addresses.buffers.end()) {
     const DriverApi& api = driver_api();
     Handle handle = nullptr;
     check(api.cuGraphCreate(&handle, 0), "create a graph");
     graph_ = {handle, api.cuGraphDestroy};
-    for (const Task& task : tasks) nodes_.push_back(add_node(task, addresses));
+    for (const Task& task : tasks) {
+      nodes_.push_back(add_node(task, addresses));
+      const bool is_early =
+          hardware.has_early_launch() && can_overlap(task) &&
+          std::ranges::all_of(task.after, [&](int earlier) { return can_overlap(tasks[earlier]); });
+      const GraphEdge edge =
+          is_early ? GraphEdge{.from_port = code::early_port, .type = code::early_edge} : GraphEdge{};
+      for (const int earlier : task.after)
+        check(api.cuGraphAddDependencies_v2(graph_.get(), &nodes_[earlier], &nodes_.back(), &edge, 1),
+              "build a graph");
+    }
     check(api.cuGraphInstantiateWithFlags(&handle, graph_.get(), 0), "instantiate a graph");
     instance_ = {handle, api.cuGraphExecDestroy};
   }
@@ -99,10 +118,10 @@ class TaskGraph {
         if (std::ranges::none_of(launch->words, has_moved)) continue;
         const KernelNode node = parameters_.fill(*launch, addresses);
         status = api.cuGraphExecKernelNodeSetParams_v2(instance_.get(), nodes_[index], &node);
-      } else if (const auto& product = std::get<LibraryProduct>(tasks_[index].work);
-                 std::ranges::any_of(product.words(), has_moved)) {
+      } else if (const auto& call = std::get<LibraryCall>(tasks_[index].work);
+                 std::ranges::any_of(call.operands, has_moved)) {
         status = api.cuGraphExecChildGraphNodeSetParams(instance_.get(), nodes_[index],
-                                                        capture(product, addresses).get());
+                                                        capture(call, addresses).get());
       }
       if (status != 0) return false;
     }
@@ -117,20 +136,16 @@ class TaskGraph {
  private:
   Handle add_node(const Task& task, const Addresses& addresses) {
     const DriverApi& api = driver_api();
-    std::vector<Handle> after(task.after.size());
-    std::ranges::transform(task.after, after.begin(), [&](int index) { return nodes_[index]; });
     Handle node = nullptr;
     if (const auto* launch = std::get_if<KernelLaunch>(&task.work)) {
       const KernelNode kernel = parameters_.fill(*launch, addresses);
-      check(api.cuGraphAddKernelNode_v2(&node, graph_.get(), after.data(), after.size(), &kernel),
-            "build a graph");
+      check(api.cuGraphAddKernelNode_v2(&node, graph_.get(), nullptr, 0, &kernel), "build a graph");
       if (const LaunchAttribute on = {1}; launch->cooperative) {
         check(api.cuGraphKernelNodeSetAttribute(node, code::cooperative_launch, &on), "build a graph");
       }
     } else {
-      const Owned child = capture(std::get<LibraryProduct>(task.work), addresses);
-      check(api.cuGraphAddChildGraphNode(&node, graph_.get(), after.data(), after.size(), child.get()),
-            "build a graph");
+      const Owned child = capture(std::get<LibraryCall>(task.work), addresses);
+      check(api.cuGraphAddChildGraphNode(&node, graph_.get(), nullptr, 0, child.get()), "build a graph");
     }
     return node;
   }
@@ -184,7 +199,7 @@ class GpuRunner final : public Runner {
         return graphs_.front();
       }
     }
-    return graphs_.emplace_front(tasks_, addresses);
+    return graphs_.emplace_front(tasks_, addresses, gpu_.hardware());
   }
 
   const Gpu& gpu_;
@@ -196,6 +211,19 @@ class GpuRunner final : public Runner {
 };
 
 }  // namespace
+
+void drop_implied_edges(std::span<Task> tasks) {
+  // Bit `d` stands for the task `d` places earlier. Longer edges are rare, and stay.
+  constexpr int horizon = 1024;
+  std::vector<std::bitset<horizon>> ancestors(tasks.size());
+  for (int index = 0; index < std::ssize(tasks); ++index) {
+    std::vector<int>& after = tasks[index].after;
+    std::bitset<horizon>& own = ancestors[index];
+    for (const int earlier : after) own |= ancestors[earlier] << (index - earlier);
+    std::erase_if(after, [&](int earlier) { return index - earlier < horizon && own[index - earlier]; });
+    for (const int earlier : after) own |= std::bitset<horizon>(1) << (index - earlier);
+  }
+}
 
 std::unique_ptr<Runner> make_runner(const Gpu& gpu, std::span<const Task> tasks,
                                     std::span<const Check> checks) {

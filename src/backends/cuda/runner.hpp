@@ -2,17 +2,20 @@
 
 #include <variant>
 
-#include "backends/cuda/library_product.hpp"
+#include "backends/cuda/library_call.hpp"
 #include "compiler/backend.hpp"
 
 namespace plait::detail::cuda {
 
 /// One node of a run's CUDA graph.
 struct Task {
-  std::variant<KernelLaunch, LibraryProduct> work;
+  std::variant<KernelLaunch, LibraryCall> work;
   /// Earlier tasks that must be complete before it starts.
   std::vector<int> after;
 };
+
+/// Drops from each `after` what is implied by the rest of it. The driver runs a plain chain fastest.
+void drop_implied_edges(std::span<Task> tasks);
 
 /// `tasks`, whose kernels are loaded, and `checks` outlive the result.
 std::unique_ptr<Runner> make_runner(const Gpu& gpu, std::span<const Task> tasks,

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "backends/cuda/steps.hpp"
+#include "backends/cuda/instructions.hpp"
 
 namespace plait::detail::cuda {
 namespace {
@@ -19,7 +19,10 @@ KernelLaunch scatter_launch(const BufferView& sums, const BufferView& indices, c
   const int64_t count = updates.window.shape[1];
   const bool by_warp = count >= warp_size && (inner == 1 || indices.window.strides[2] == 0);
   const int64_t owner_threads = by_warp ? warp_size : 1;
-  const int64_t columns = ceil_div(inner, owner_threads);
+  const bool has_vectors = by_warp && inner % 4 == 0 && inner > 2 * int64_t{warp_size} &&
+                           is_packed({.strides = updates.window.strides, .offset = updates.window.offset}, 4);
+  const int64_t lanes = has_vectors ? 4 : 1;
+  const int64_t columns = ceil_div(inner, owner_threads * lanes);
   // More parts shorten each owner's chain of additions, but every one reads all the indices.
   const int64_t wanted_parts = hardware.processors * int64_t{1024} / (outer * columns * owner_threads);
   const int64_t part_length = ceil_div(length, std::clamp<int64_t>(wanted_parts, 1, std::min(length, count)));
@@ -29,9 +32,11 @@ KernelLaunch scatter_launch(const BufferView& sums, const BufferView& indices, c
   KernelWriter out("scatter_add", "scatter.cu",
                    std::max({sums.window.size(), count, reach(indices.window.shape, indices.window.strides),
                              reach(updates.window.shape, updates.window.strides)}));
+  out.keep_resident(1024 / block_threads);
   const std::string shape = join(
       {out.index(owners), out.index(length), out.index(count), out.index(inner), out.index(part_length)});
-  out.call(format("scatter_by_{}<{}>", by_warp ? "warp" : "thread", updates.dtype),
+  out.call(by_warp ? format("scatter_by_warp<{}, {}>", lanes, updates.dtype)
+                   : format("scatter_by_thread<{}>", updates.dtype),
            {out.output(sums), strided(indices, out), strided(updates, out), "{" + shape + "}",
             out.divisor(parts), out.divisor(columns)});
   return out.finish(ceil_div(owners * owner_threads, block_threads), block_threads);

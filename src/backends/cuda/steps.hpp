@@ -16,6 +16,12 @@ struct StepContext {
   std::vector<int> guarded_buffers = {};
   /// The step's working memory.
   int scratch = -1;
+  /// By buffer, if known: whether no step writes it.
+  std::span<const char> settled = {};
+
+  bool is_settled(int buffer) const {
+    return buffer >= 0 && buffer < std::ssize(settled) && settled[buffer] != 0;
+  }
 };
 
 /// Launches that run one after another, and the working memory that they share.
@@ -28,11 +34,13 @@ struct Launches {
 std::vector<KernelLaunch> elementwise_launches(std::span<const Kernel> kernels, const StepContext& context);
 /// Copies between windows of one shape, converting the type.
 KernelLaunch copy_launch(const BufferView& from, const BufferView& to, const Hardware& hardware);
+KernelLaunch clear_launch(int buffer, int64_t bytes, const Hardware& hardware);
 
 KernelLaunch reduction_launch(const Kernel& kernel, const StepContext& context);
-int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous);
+int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous, const Hardware& hardware);
 
 KernelLaunch contraction_launch(const ContractionStep& step, const StepContext& context);
+int64_t largest_contraction_index(const ContractionStep& step);
 int64_t contraction_parts(int64_t results, int64_t depth);
 
 // The operations of `ops/kernel_ops.hpp`.

@@ -83,8 +83,8 @@ class Stage {
   void load_fragment(int i, int k, u32 (&words)[4]) const {
     const int line = threadIdx.x % 8;
     const int quarter = threadIdx.x % warp_size / 8;
-    load_quarters<!is_depth_minor>(at(i + quarter % 2 * 8 + (is_depth_minor ? line : 0),
-                                      k + quarter / 2 * 8 + (is_depth_minor ? 0 : line)),
+    load_quarters<!is_depth_minor>(shared_address(at(i + quarter % 2 * 8 + (is_depth_minor ? line : 0),
+                                                     k + quarter / 2 * 8 + (is_depth_minor ? 0 : line))),
                                    words);
   }
 

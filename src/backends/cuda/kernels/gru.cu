@@ -117,6 +117,19 @@ void gru_loop(GruShape shape, u8* scratch, const T* projected, const T* recurren
       }
     };
     fetch(time_of(0));
+    // And its results are stored during the step after.
+    f32 z[count], r[count], o[count], recurrence[count][1];
+    const auto put = [&](Index t) {
+      FOR_EACH_CELL {
+        if (!cells[c].is_real) continue;
+        const bool is_active = t < cells[c].length;
+        write(output, cells[c].at(shape, t), is_active ? state[c] : 0);
+        write(candidate, cells[c].at(shape, t), is_active ? recurrence[c][0] : 0);
+        write(gates, cells[c].at(shape, t, z_gate), is_active ? z[c] : 0);
+        write(gates, cells[c].at(shape, t, r_gate), is_active ? r[c] : 0);
+        write(gates, cells[c].at(shape, t, 2), is_active ? o[c] : 0);
+      }
+    };
 
     for (Index step = 0; step < shape.steps; ++step) {
       const Index t = time_of(step);
@@ -126,11 +139,12 @@ void gru_loop(GruShape shape, u8* scratch, const T* projected, const T* recurren
         now[c] = next[c];
         seen[c][0] = t < cells[c].length ? state[c] * widen(now[c].mask) : 0;
       }
-      fetch(time_of(least(step + 1, shape.steps - 1)));
 
       f32 products[count][Plan::reset_after ? 3 : 2];
-      team.template multiply<0, Plan::reset_after ? 3 : 2>(seen, products);
-      f32 z[count], r[count], recurrence[count][1];
+      team.template multiply<0, Plan::reset_after ? 3 : 2>(seen, products, [&] {
+        fetch(time_of(least(step + 1, shape.steps - 1)));
+        if (step > 0) put(time_of(step - 1));
+      });
       FOR_EACH_CELL {
         z[c] = activate<Plan::update>(widen(now[c].projected[z_gate]) + products[c][z_gate]);
         r[c] = activate<Plan::reset>(widen(now[c].projected[r_gate]) + products[c][r_gate]);
@@ -139,26 +153,20 @@ void gru_loop(GruShape shape, u8* scratch, const T* projected, const T* recurren
         FOR_EACH_CELL recurrence[c][0] = products[c][2] + bias[c];
       } else {
         FOR_EACH_CELL seen[c][0] = t < cells[c].length ? seen[c][0] * r[c] : 0;
-        team.template multiply<2, 1>(seen, recurrence);
+        team.template multiply<2, 1>(seen, recurrence, [] {});
       }
 
       FOR_EACH_CELL {
-        const f32 o = activate<Plan::output>(
+        o[c] = activate<Plan::output>(
             fma(Plan::reset_after ? r[c] : 1.0f, recurrence[c][0], widen(now[c].projected[2])));
-        const bool is_active = t < cells[c].length;
         // Rounding the state makes a stream of single steps equal to one long run.
-        if (is_active) {
-          state[c] = rounded<T>(Plan::flip_z ? fma(z[c], o, (1 - z[c]) * state[c])
-                                             : fma(z[c], state[c], (1 - z[c]) * o));
+        if (t < cells[c].length) {
+          state[c] = rounded<T>(Plan::flip_z ? fma(z[c], o[c], (1 - z[c]) * state[c])
+                                             : fma(z[c], state[c], (1 - z[c]) * o[c]));
         }
-        if (!cells[c].is_real) continue;
-        write(output, cells[c].at(shape, t), is_active ? state[c] : 0);
-        write(candidate, cells[c].at(shape, t), is_active ? recurrence[c][0] : 0);
-        write(gates, cells[c].at(shape, t, z_gate), is_active ? z[c] : 0);
-        write(gates, cells[c].at(shape, t, r_gate), is_active ? r[c] : 0);
-        write(gates, cells[c].at(shape, t, 2), is_active ? o : 0);
       }
     }
+    put(time_of(shape.steps - 1));
     FOR_EACH_CELL if (cells[c].is_real) write(last_state, cells[c].in_state(), state[c]);
   }
 }
@@ -202,7 +210,6 @@ void gru_loop_gradient(GruShape shape, u8* scratch, const T* recurrent, const T*
       const Index t = time_of(step);
       Inputs now[count];
       FOR_EACH_CELL now[c] = next[c];
-      fetch(time_of(least(step + 1, shape.steps - 1)));
       const auto if_active = [&](int c, f32 value) { return t < cells[c].length ? value : 0; };
 
       // The gradients of the three gates before their activations.
@@ -222,7 +229,7 @@ void gru_loop_gradient(GruShape shape, u8* scratch, const T* recurrent, const T*
       if constexpr (!Plan::reset_after) {
         f32 sent[count][1];
         FOR_EACH_CELL sent[c][0] = before[c][2];
-        team.template multiply<2, 1>(sent, of_reset_state);
+        team.template multiply<2, 1>(sent, of_reset_state, [] {});
       }
       f32 sent[count][Plan::reset_after ? 3 : 2];
       FOR_EACH_CELL {
@@ -235,15 +242,19 @@ void gru_loop_gradient(GruShape shape, u8* scratch, const T* recurrent, const T*
         sent[c][1] = before[c][1];
         if constexpr (Plan::reset_after) sent[c][2] = if_active(c, before[c][2] * r);
       }
-      team.template multiply<0, Plan::reset_after ? 3 : 2>(sent, of_seen);
+      team.template multiply<0, Plan::reset_after ? 3 : 2>(sent, of_seen, [&] {
+        fetch(time_of(least(step + 1, shape.steps - 1)));
+        FOR_EACH_CELL {
+          if (!cells[c].is_real) continue;
+          UNROLL for (int gate = 0; gate < 3; ++gate)
+              write(projected_gradient, cells[c].at(shape, t, gate), before[c][gate]);
+        }
+      });
 
       FOR_EACH_CELL {
         if (!Plan::reset_after)
           of_seen[c][0] = fma(of_reset_state[c][0], widen(now[c].gates[r_gate]), of_seen[c][0]);
         carried[c] += if_active(c, of_seen[c][0] * widen(now[c].mask));
-        if (!cells[c].is_real) continue;
-        UNROLL for (int gate = 0; gate < 3; ++gate)
-            write(projected_gradient, cells[c].at(shape, t, gate), before[c][gate]);
       }
     }
     FOR_EACH_CELL if (cells[c].is_real) write(init_gradient, cells[c].in_state(), carried[c]);

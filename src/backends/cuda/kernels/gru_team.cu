@@ -58,7 +58,7 @@ class Mailbox {
         if (const int block = first + member; block < Plan::blocks) {
           asm volatile(
               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, "
-              "[%5];" ::"r"(in_block(address(place - member), block)),
+              "[%5];" ::"r"(in_block(shared_address(place - member), block)),
               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]),
               "r"(in_block(barrier(round_ % 2), block))
               : "memory");
@@ -67,8 +67,9 @@ class Mailbox {
     }
   }
 
-  /// Waits until the whole team has sent `count` slots.
-  const T* receive(int count) {
+  /// Waits until the whole team has sent `count` slots, and calls `meanwhile` while they are on their way.
+  template <class Meanwhile>
+  const T* receive(int count, const Meanwhile& meanwhile) {
     __syncthreads();
     if constexpr (Plan::reach == Reach::cluster) {
       const u32 bytes = count * Plan::sequences * Plan::blocks * Plan::units * sizeof(T);
@@ -77,6 +78,7 @@ class Mailbox {
                      "r"(bytes)
                      : "memory");
       }
+      meanwhile();
       for (u32 is_done = 0; is_done == 0;) {
         asm volatile(
             "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
@@ -86,14 +88,18 @@ class Mailbox {
       }
       __syncwarp();
     } else if constexpr (Plan::reach == Reach::grid) {
-      if (threadIdx.x == 0) {
+      if (threadIdx.x == 0)
         asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(arrivals_) : "memory");
+      meanwhile();
+      if (threadIdx.x == 0) {
         u32 seen;
         do {
           asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(arrivals_) : "memory");
         } while (int(seen - (round_ + 1) * Plan::blocks) < 0);
       }
       __syncthreads();
+    } else {
+      meanwhile();
     }
     const T* const received = buffer();
     ++round_;
@@ -102,18 +108,13 @@ class Mailbox {
 
  private:
   T* buffer() const { return memory_ + round_ % 2 * (slots * slot_size); }
-  static u32 address(const void* shared) { return u32(__cvta_generic_to_shared(shared)); }
   static u32 barrier(int which) {
     __shared__ u64 barriers[2];
-    return address(barriers + which);
-  }
-  static u32 in_block(u32 own_address, int block) {
-    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(own_address) : "r"(block));
-    return own_address;
+    return shared_address(barriers + which);
   }
   static void meet() {
     if constexpr (Plan::reach == Reach::cluster) {
-      asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+      meet_cluster();
     } else {
       __syncthreads();
     }
@@ -238,15 +239,17 @@ class Team {
 
   /// Multiplies with the matrices of `gates` gates from `first` on. Going forward a cell sends one value and
   /// gets a product for each gate; going backward it sends a value for each gate and gets their sum.
-  template <int first, int gates, int inputs, int outputs>
-  void multiply(const f32 (&sent)[cells][inputs], f32 (&products)[cells][outputs]) {
+  /// `meanwhile` is for work that nothing waits for, such as loads and stores.
+  template <int first, int gates, int inputs, int outputs, class Meanwhile>
+  void multiply(const f32 (&sent)[cells][inputs], f32 (&products)[cells][outputs],
+                const Meanwhile& meanwhile) {
     UNROLL for (int cell = 0; cell < cells; ++cell) {
       if (!has(cell)) continue;
       UNROLL for (int slot = 0; slot < inputs; ++slot) {
         mailbox_.send(slot, sequence(cell), unit(), convert<T>(sent[cell][slot]));
       }
     }
-    const T* const values = mailbox_.receive(inputs) + tile_.slice * Plan::slice_depth;
+    const T* const values = mailbox_.receive(inputs, meanwhile) + tile_.slice * Plan::slice_depth;
 #pragma unroll 2
     for (int start = 0; start < Plan::sequences; start += Tile::sequences) {
       multiply_tile<first, gates>(values + start * Plan::pitch, start);
@@ -254,11 +257,13 @@ class Team {
     __syncthreads();
     UNROLL for (int cell = 0; cell < cells; ++cell) {
       UNROLL for (int output = 0; output < outputs; ++output) {
-        products[cell][output] = 0;
-        UNROLL for (int slice = 0; slice < Plan::slices; ++slice) {
-          if (has(cell))
-            products[cell][output] += sum_at(output, slice, sequence(cell), threadIdx.x % Plan::units);
+        f32 terms[Plan::slices];
+        UNROLL for (int slice = 0; slice < Plan::slices; ++slice) terms[slice] =
+            has(cell) ? sum_at(output, slice, sequence(cell), threadIdx.x % Plan::units) : 0;
+        UNROLL for (int count = Plan::slices / 2; count > 0; count /= 2) {
+          UNROLL for (int i = 0; i < count; ++i) terms[i] += terms[i + count];
         }
+        products[cell][output] = terms[0];
       }
     }
   }

@@ -89,15 +89,22 @@ inline f32 round_to_odd(f64 value) {
   return __uint_as_float(__float_as_uint(truncated) | u32(f64(truncated) != value));
 }
 
+/// Two neighbouring elements.
+template <class Half>
+u32 round_pair(f32 first, f32 second) {
+  u32 pair;
+  if constexpr (is_same<Half, f16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  }
+  return pair;
+}
+
+/// The paired conversions run at a higher rate than the single ones.
 template <class Half>
 Half round_to_half(f32 value) {
-  u32 pair;  // The paired conversions run at a higher rate than the single ones.
-  if constexpr (is_same<Half, f16>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(value));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(value));
-  }
-  return {u16(pair)};
+  return {u16(round_pair<Half>(value, 0))};
 }
 
 template <class To, class From>

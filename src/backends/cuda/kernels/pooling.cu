@@ -11,7 +11,6 @@ struct PoolAxis {
                          dilation = dilation_, before = before_, weight = weight_;
   /// From a window's first element to its last.
   static constexpr Index reach = (kernel - 1) * dilation;
-  static constexpr bool is_padded = before > 0 || (output - 1) * stride + reach >= input;
   static constexpr int unrolled = kernel <= 4 ? kernel : 1;
 };
 
@@ -32,13 +31,14 @@ template <bool local, class... Axes>
 struct Pool {
   static constexpr int rank = sizeof...(Axes);
 
-  /// Visits the elements of the window at `output`, last first.
-  template <class Visit>
+  /// Visits the elements of the `lanes` windows from `output` on, each window's last first. It also gives the
+  /// position of the aligned vector of `width` elements around each, which the windows mostly share.
+  template <int lanes = 1, int width = 1, class Visit>
   static void for_each_tap(Index output, const Visit& visit) {
     constexpr Index lengths[] = {Axes::output...};
     Index at[rank];
     UNROLL for (int axis = rank - 1; axis >= 0; --axis) at[axis] = split(output, lengths[axis]);
-    taps<Axes...>(at, {output, 0, true}, visit);
+    taps<lanes, width, Axes...>(at, {output, 0, true}, visit);
   }
 
   /// Visits, in order, each window over the `run`-th run of `lanes` input elements, once for each lane. The
@@ -53,18 +53,25 @@ struct Pool {
   }
 
  private:
-  template <class Axis, class... Faster, class Visit>
+  template <int lanes, int width, class Axis, class... Faster, class Visit>
   static void taps(const Index* at, Tap outer, const Visit& visit) {
+    constexpr bool is_last = sizeof...(Faster) == 0;
+    constexpr int count = is_last ? lanes : 1, vector = is_last ? width : 1;
 #pragma unroll Axis::unrolled
     for (Index k = Axis::kernel - 1; k >= 0; --k) {
-      const Index x = *at * Axis::stride - Axis::before + k * Axis::dilation;
-      const bool is_inside = !Axis::is_padded || (x >= 0 && x < Axis::input);
-      const Tap tap = {outer.position * Axis::input + x, outer.index + Axis::weight * (local ? k : x),
-                       outer.is_inside && is_inside};
-      if constexpr (sizeof...(Faster) == 0) {
-        visit(tap);
-      } else {
-        taps<Faster...>(at + 1, tap, visit);
+      UNROLL for (int lane = 0; lane < count; ++lane) {
+        const Index offset = lane * Axis::stride - Axis::before + k * Axis::dilation;
+        const Index x = *at * Axis::stride + offset, start = *at * Axis::stride + (offset & -vector);
+        const bool is_inside =
+            (offset >= 0 || start >= 0) &&
+            (offset < Axis::input - (Axis::output - count) * Axis::stride || start < Axis::input);
+        const Tap tap = {outer.position * Axis::input + (is_inside ? start : 0),
+                         outer.index + Axis::weight * (local ? k : x), outer.is_inside && is_inside};
+        if constexpr (is_last) {
+          visit(tap, lane, offset & (vector - 1));
+        } else {
+          taps<lanes, width, Faster...>(at + 1, tap, visit);
+        }
       }
     }
   }
@@ -98,19 +105,39 @@ struct Pool {
 
 inline Index thread_position() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-template <class Geometry, class T, class Position>
-void max_pool(Index outputs, Wide<T> lowest, const T* x, T* values, Position* indices) {
-  const Index output = thread_position();
-  if (output >= outputs) return;
-  Wide<T> best = lowest;
-  Index winner = 0;
-  Geometry::for_each_tap(output, [&](const Tap& tap) {
-    const Wide<T> value = tap.is_inside ? widen(x[tap.position]) : lowest;
+/// Keeps the compiler from cutting a load down to the one element that is taken from it, so that it can merge
+/// equal loads instead.
+template <int width, class T>
+Pack<T, width> load_whole(const T* first) {
+  Pack<T, width> pack = load<width>(first);
+  if constexpr (sizeof pack == 16) {
+    auto words = bit_cast<uint4>(pack);
+    asm("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w));
+    pack = bit_cast<Pack<T, width>>(words);
+  }
+  return pack;
+}
+
+/// A thread takes a run of `lanes` outputs, and loads `width` elements at a time.
+template <class Geometry, int lanes, int width, bool has_indices, class T, class Position>
+void max_pool(Index runs, Wide<T> lowest, const T* x, T* values, Position* indices) {
+  const Index run = thread_position();
+  if (run >= runs) return;
+  Wide<T> best[lanes];
+  Index winner[lanes];
+  UNROLL for (int lane = 0; lane < lanes; ++lane) best[lane] = lowest, winner[lane] = 0;
+  Geometry::template for_each_tap<lanes, width>(run * lanes, [&](const Tap& tap, int lane, int element) {
+    const Wide<T> value = widen(load_whole<width>(x + tap.position).lanes[element]);
     // Going backward, this lets the first NaN win, or else the first of equals.
-    if (tap.is_inside & ((value >= best) | (value != value))) best = value, winner = tap.index;
+    if (tap.is_inside & ((value >= best[lane]) | (value != value)))
+      best[lane] = value, winner[lane] = tap.index;
   });
-  if (values != nullptr) values[output] = convert<T>(best);
-  if (indices != nullptr) indices[output] = winner;
+  Pack<T, lanes> largest;
+  Pack<Position, lanes> winners;
+  UNROLL for (int lane = 0; lane < lanes; ++lane) largest.lanes[lane] = convert<T>(best[lane]),
+                                                  winners.lanes[lane] = winner[lane];
+  if constexpr (has_indices) store(indices + run * lanes, winners);
+  if (values != nullptr) store(values + run * lanes, largest);
 }
 
 template <class Geometry, class Position>
@@ -119,7 +146,8 @@ void check_pool_indices(Index outputs, const Position* indices, Status* status, 
   if (output >= outputs) return;
   const i64 index = indices[output];
   bool is_found = false;
-  Geometry::for_each_tap(output, [&](const Tap& tap) { is_found |= tap.is_inside && tap.index == index; });
+  Geometry::for_each_tap(output,
+                         [&](const Tap& tap, int, int) { is_found |= tap.is_inside && tap.index == index; });
   if (!is_found) status->report(check, index);
 }
 

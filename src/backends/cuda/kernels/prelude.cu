@@ -19,6 +19,15 @@ constexpr T greatest(T a, T b) {
   return a > b ? a : b;
 }
 
+/// From Hopper on, a kernel may start before those that it depends on have ended, which hides its launch. It
+/// must call this before it touches what they do, and that lets the next kernel start in turn.
+inline void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 /// A length that is divided by often, with the multiplier that stands in for the division.
 struct Divisor {
   i64 length;
@@ -63,6 +72,42 @@ Pack<T, count> load(const T* first, Index stride) {
 template <class T, int count>
 void store(T* first, const Pack<T, count>& pack) {
   *reinterpret_cast<Vectors<T, count>*>(first) = bit_cast<Vectors<T, count>>(pack);
+}
+
+/// Two neighbouring 16-bit elements, which one instruction handles. It rounds as `f32` and a conversion
+/// would.
+template <class Half>
+struct Pair {
+  u32 bits;
+
+  Pair add(Pair other) const { return fma(bits, one, other.bits); }
+  Pair subtract(Pair other) const { return fma(other.bits, one | signs, bits); }
+  Pair multiply(Pair other) const { return fma(bits, other.bits, signs); }
+  Pair maximum(Pair other) const {
+    if constexpr (is_same<Half, f16>) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(other.bits) : "r"(bits));
+    if constexpr (is_same<Half, bf16>) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(other.bits) : "r"(bits));
+    return other;
+  }
+
+ private:
+  static constexpr u32 one = is_same<Half, f16> ? 0x3c003c00 : 0x3f803f80, signs = 0x80008000;
+
+  static Pair fma(u32 a, u32 b, u32 c) {
+    if constexpr (is_same<Half, f16>) asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    if constexpr (is_same<Half, bf16>) asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    return {c};
+  }
+};
+
+template <class Half, int count>
+Pair<Half> pair_at(const Pack<Half, count>& pack, int lane) {
+  return {bit_cast<Pack<u32, count / 2>>(pack).lanes[lane / 2]};
+}
+
+template <class Half, int count>
+void set_pair(Pack<Half, count>& pack, int lane, Pair<Half> pair) {
+  pack.lanes[lane] = {u16(pair.bits)};
+  pack.lanes[lane + 1] = {u16(pair.bits >> 16)};
 }
 
 template <int count>
@@ -126,5 +171,22 @@ T fold_threads(T value, Fold fold) {
     UNROLL for (int other = step; other < span; other += step) value = fold(value, own[other]);
     __syncthreads();
   }
+  return value;
+}
+
+inline void meet_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+/// Folds one value from each block of a cluster, and gives every thread the result.
+template <int blocks, class T, class Fold>
+T fold_cluster(T value, Fold fold) {
+  __shared__ T own;
+  if (threadIdx.x == 0) own = value;
+  meet_cluster();
+  UNROLL for (int block = 0; block < blocks; ++block) {
+    const T* theirs;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(&own), "r"(block));
+    value = block == 0 ? *theirs : fold(value, *theirs);
+  }
+  meet_cluster();
   return value;
 }

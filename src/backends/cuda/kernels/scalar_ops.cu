@@ -66,6 +66,18 @@ T gelu(T a) {
   return a * (erfc(a * T(-0.70710678118654752440)) * T(0.5));
 }
 
+/// For 16-bit results, at a third of the cost. The polynomial is the logarithm of the normal distribution's
+/// tail, which it gives within 4e-6 of its value as far as `f16` can tell it from 0.
+inline f32 gelu_of_half(f32 a) {
+  constexpr f32 terms[] = {6.1596405e-5f, -9.3050955e-4f, 8.5078283e-3f, -5.3959933e-2f,
+                           -0.45846454f,  -1.151251f,     -0.9999953f};
+  f32 tail = -1.8347187e-6f;
+#pragma unroll
+  for (const f32 term : terms) tail = fma(tail, fabs(a), term);
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
+  return a * (a > 0 ? 1 - tail : tail);
+}
+
 template <class T>
 T gelu_tanh(T a) {
   constexpr f64 scale = 1.59576912160573071176;  // 2 * sqrt(2 / pi)

@@ -6,7 +6,7 @@
 // piece holds is the caller's choice, as long as `a` and `b` agree.
 #pragma once
 
-#include "numbers.cu"
+#include "staging.cu"
 
 /// The depth is 256 bits.
 inline void count_common_bits(int (&sums)[4], const u32 (&a)[4], uint2 b) {
@@ -36,11 +36,11 @@ void multiply_halves(f32 (&sums)[4], const u32 (&a)[4], uint2 b) {
 /// Loads four 8 by 8 matrices of 16-bit elements from shared memory, in the layout above. Each lane names one
 /// line of one matrix.
 template <bool transposed>
-void load_quarters(const void* line, u32 (&words)[4]) {
+void load_quarters(u32 line, u32 (&words)[4]) {
 #define LOAD(suffix)                                                                     \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0,%1,%2,%3}, [%4];" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])          \
-               : "r"(u32(__cvta_generic_to_shared(line)))                                \
+               : "r"(line)                                                               \
                : "memory")
   if constexpr (transposed) {
     LOAD(".trans");

@@ -118,25 +118,35 @@ void best_of_chunks(const Rows& rows, Index first_row, Index total, Divisor chun
   if (slot < total && threadIdx.x % team == 0) best_keys[slot] = best;
 }
 
+/// Where `sort_entries` leaves an entry. The shuffle keeps every one of its steps free of bank conflicts.
+inline int sorted_at(int rank) { return rank ^ (rank >> 4 & 3) * 5; }
+
 /// A block's bitonic sort, largest first, of `count` entries in shared memory that has room for a power of
-/// two.
+/// two, and for four. A thread takes four entries through two steps at a time.
 template <class Entry>
 void sort_entries(Entry* entries, int count) {
-  const int padded = count <= 1 ? 1 : 1 << (32 - __clz(count - 1));
+  const int padded = 1 << (32 - __clz(greatest(count, 4) - 1));
 #pragma unroll 1
   for (int i = count + threadIdx.x; i < padded; i += blockDim.x) entries[i] = 0;
   __syncthreads();
   for (int run = 2; run <= padded; run *= 2) {
-    for (int distance = run / 2; distance > 0; distance /= 2) {
+    for (int distance = run / 2; distance > 0; distance /= 4) {
+      const int gap = greatest(distance / 2, 1);
 #pragma unroll 1
-      for (int pair = threadIdx.x; pair < padded / 2; pair += blockDim.x) {
-        const int low = 2 * pair - (pair & (distance - 1));
-        const Entry a = entries[low];
-        const Entry b = entries[low + distance];
-        if ((a < b) == ((low & run) == 0)) entries[low] = b, entries[low + distance] = a;
+      for (int quad = threadIdx.x; quad < padded / 4; quad += blockDim.x) {
+        const int low = 4 * quad - 3 * (quad & (gap - 1));
+        Entry own[4];
+        const auto order = [&](int i, int j) {
+          const Entry a = own[i], b = own[j];
+          if ((a < b) == (((low + i * gap) & run) == 0)) own[i] = b, own[j] = a;
+        };
+        UNROLL for (int i = 0; i < 4; ++i) own[i] = entries[sorted_at(low + i * gap)];
+        if (distance > 1) order(0, 2), order(1, 3);
+        order(0, 1), order(2, 3);
+        UNROLL for (int i = 0; i < 4; ++i) entries[sorted_at(low + i * gap)] = own[i];
       }
-      // A warp's pairs stay within its own 64 entries until a step reaches further.
-      if (distance > warp_size || (distance == 1 && run > warp_size)) {
+      // A warp's quads stay within its own 128 entries until a step reaches further.
+      if (distance > 2 * warp_size || (distance < 4 && run > 2 * warp_size)) {
         __syncthreads();
       } else {
         __syncwarp();
@@ -146,6 +156,37 @@ void sort_entries(Entry* entries, int count) {
   __syncthreads();
 }
 
+/// Finds the bin of a histogram that holds the k-th largest entry.
+template <int bins, int threads>
+struct BinSearch {
+  u32 warp_totals[threads / warp_size];
+  int bin;
+  /// The entries in that bin and above.
+  u32 count;
+
+  void run(const u32* histogram, u32 k) {
+    constexpr int per_thread = bins / threads;
+    const int lane = threadIdx.x % warp_size;
+    const int top = bins - 1 - threadIdx.x * per_thread;
+    u32 own = 0;
+    UNROLL for (int i = 0; i < per_thread; ++i) own += histogram[top - i];
+    u32 through = own;
+    UNROLL for (int distance = 1; distance < warp_size; distance *= 2) {
+      const u32 earlier = __shfl_up_sync(all_lanes, through, distance);
+      if (lane >= distance) through += earlier;
+    }
+    if (lane == warp_size - 1) warp_totals[threadIdx.x / warp_size] = through;
+    __syncthreads();
+    through += __reduce_add_sync(all_lanes, lane < threadIdx.x / warp_size ? warp_totals[lane] : 0);
+    if (u32 above = through - own; above < k && through >= k) {
+      int next = top;
+      while ((above += histogram[next]) < k) --next;
+      bin = next, count = above;
+    }
+    __syncthreads();
+  }
+};
+
 /// A block's radix selection. It raises a floor, one digit a pass, until the entries above it fit in `best`.
 template <class Entry, int capacity, int threads>
 struct Selection {
@@ -154,20 +195,25 @@ struct Selection {
 
   Entry best[capacity];
   u32 histogram[bins];
-  u32 warp_totals[threads / warp_size];
+  BinSearch<bins, threads> search;
   u32 kept;
-  int chosen_bin;
 
-  /// Leaves the k largest of `count` entries of `bits` bits at the start of `best`, sorted. At least k of
+  /// Leaves the k largest of `count` entries of `bits` bits in `best`, sorted. At least k of
   /// them are at or above `floor`, which is not 0.
   template <class EntryAt>
   void find(Index count, int k, int bits, Entry floor, const EntryAt& entry_at) {
+    if (count <= capacity) {
+      __syncthreads();
+#pragma unroll 4
+      for (int i = threadIdx.x; i < count; i += threads) best[i] = entry_at(i);
+      return sort_entries(best, int(count));
+    }
     for (Entry prefix = 0;;) {
       const int shift = greatest(bits - digit_bits, 0);
       scan(count, floor, prefix, shift, entry_at);
       if (kept <= capacity) break;
-      choose_bin(k);
-      prefix += Entry(chosen_bin) << shift;
+      search.run(histogram, k);
+      prefix += Entry(search.bin) << shift;
       floor = greatest(floor, prefix);
       bits = shift;
     }
@@ -198,29 +244,6 @@ struct Selection {
     }
     __syncthreads();
   }
-
-  /// Finds the bin that holds the k-th largest entry.
-  void choose_bin(int k) {
-    constexpr int per_thread = bins / threads;
-    const int lane = threadIdx.x % warp_size;
-    const int top = bins - 1 - threadIdx.x * per_thread;
-    u32 own = 0;
-    UNROLL for (int i = 0; i < per_thread; ++i) own += histogram[top - i];
-    u32 through = own;
-    UNROLL for (int distance = 1; distance < warp_size; distance *= 2) {
-      const u32 earlier = __shfl_up_sync(all_lanes, through, distance);
-      if (lane >= distance) through += earlier;
-    }
-    if (lane == warp_size - 1) warp_totals[threadIdx.x / warp_size] = through;
-    __syncthreads();
-    through += __reduce_add_sync(all_lanes, lane < threadIdx.x / warp_size ? warp_totals[lane] : 0);
-    if (u32 above = through - own; above < k && through >= k) {
-      int bin = top;
-      while ((above += histogram[bin]) < k) --bin;
-      chosen_bin = bin;
-    }
-    __syncthreads();
-  }
 };
 
 /// A block finds one row's results. With a `chunk` length, it looks only at the k chunks with the best keys:
@@ -241,8 +264,9 @@ void top_k_by_block(const Rows& rows, Index first_row, const typename Rows::Key*
     selection.find(chunks, k, bits, 1, [&](Index i) {
       return code.entry(best_keys[blockIdx.x * chunks + i], least(i * chunk + chunk, rows.length) - 1);
     });
-    for (int i = threadIdx.x; i < k; i += threads) starts[i] = code.position(selection.best[i]) & -chunk;
-    selection.find(k * chunk, k, bits, selection.best[k - 1], [&](u32 candidate) {
+    for (int i = threadIdx.x; i < k; i += threads)
+      starts[i] = code.position(selection.best[sorted_at(i)]) & -chunk;
+    selection.find(k * chunk, k, bits, selection.best[sorted_at(k - 1)], [&](u32 candidate) {
       const Index i = starts[candidate / chunk] + candidate % chunk;
       const Entry entry = code.entry(rows.key(row, least(i, rows.length - 1)), i);
       return i < rows.length ? entry : 0;
@@ -250,51 +274,5 @@ void top_k_by_block(const Rows& rows, Index first_row, const typename Rows::Key*
   }
 #pragma unroll 1
   for (int rank = threadIdx.x; rank < k; rank += threads)
-    rows.emit(row, rank, code.position(selection.best[rank]));
-}
-
-/// For a k too large to select: a block sorts one run of a row into `sorted`, and `merge_runs` does the rest.
-template <class Entry, int run, class Rows>
-void sort_runs(const Rows& rows, Index first_row, Divisor runs, Entry* sorted) {
-  __shared__ Entry entries[run];
-  const EntryCode<Entry> code(rows.length);
-  Index row = blockIdx.x;
-  const Index first = runs.split(row) * run;
-  const int count = least<Index>(rows.length - first, run);
-  for (int i = threadIdx.x; i < count; i += blockDim.x) {
-    entries[i] = code.entry(rows.key(first_row + row, first + i), first + i);
-  }
-  sort_entries(entries, count);
-  for (int i = threadIdx.x; i < count; i += blockDim.x) sorted[row * rows.length + first + i] = entries[i];
-}
-
-/// Merges pairs of runs: a thread places one entry by counting the larger ones in the other run. Only the
-/// best k of a run are looked at or kept. The merge that leaves one run emits the results.
-template <class Entry, class Rows>
-void merge_runs(const Rows& rows, Index first_row, Index total, Divisor length, Index run, const Entry* from,
-                Entry* to) {
-  Index row = Index(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (row >= total) return;
-  const Index i = length.split(row);
-  const Index own_rank = i & (run - 1);
-  if (own_rank >= rows.k) return;
-  from += row * rows.length;
-  const Entry entry = from[i];
-  const Index other = (i - own_rank) ^ run;
-  Index larger = 0;
-  for (Index end = least(least(run, rows.k), rows.length - other); larger < end;) {
-    const Index middle = larger + (end - larger) / 2;
-    if (from[other + middle] > entry) {
-      larger = middle + 1;
-    } else {
-      end = middle;
-    }
-  }
-  const Index rank = own_rank + larger;
-  if (rank >= rows.k) return;
-  if (run >= rows.length - run) {
-    rows.emit(first_row + row, rank, EntryCode<Entry>(rows.length).position(entry));
-  } else {
-    to[row * rows.length + (other & ~run) + rank] = entry;
-  }
+    rows.emit(row, rank, code.position(selection.best[sorted_at(rank)]));
 }

@@ -1,0 +1,182 @@
+// `softmax(q @ k' * scale + mask) @ v` in one pass over the keys, with a running maximum and sum for each
+// query.
+//
+// `Plan` gives the type `T`, the widths `key_width` and `value_width`, `zeroes_nan`, and whether the keys are
+// cut into parts, `is_split`. The rows of q, k and v are runs of aligned vectors.
+#pragma once
+
+#include "prelude.cu"
+
+/// One batch of an operand.
+template <class T>
+struct Matrix {
+  T* data;
+  Index stride;
+
+  T* operator[](Index row) const { return data + row * stride; }
+};
+
+inline f32 infinity() { return __int_as_float(0x7f800000); }
+
+/// A mask gives its entry `at` one query and key, or for a `run` of 8 keys from a multiple of 8.
+template <bool is_causal_>
+struct ComputedMask {
+  static constexpr bool is_causal = is_causal_, is_stored = false;
+
+  f32 at(Index query, Index key) const { return is_causal && key > query ? -infinity() : 0; }
+  void run(Index query, Index first, f32 (&entries)[8]) const {
+    UNROLL for (int i = 0; i < 8; ++i) entries[i] = at(query, first + i);
+  }
+};
+
+template <class T, bool has_vectors>
+struct StoredMask {
+  static constexpr bool is_causal = false, is_stored = true;
+
+  const T* data;
+  Index query_stride, key_stride, queries, keys;
+
+  const T* row(Index query) const { return data + least(query, queries - 1) * query_stride; }
+  f32 at(Index query, Index key) const { return widen(row(query)[least(key, keys - 1) * key_stride]); }
+  void run(Index query, Index first, f32 (&entries)[8]) const {
+    Pack<T, 8> pack;
+    if constexpr (has_vectors) pack = load<8>(row(query) + least(first, keys - 8));
+    UNROLL for (int i = 0; i < 8; ++i) entries[i] = has_vectors ? widen(pack.lanes[i]) : at(query, first + i);
+  }
+};
+
+/// A bound on the keys that the `count` queries from `first` attend to. A whole warp must call it.
+template <int count, class Mask>
+Index key_limit(Matrix<const i64> ends, Index first, Index queries, Index keys) {
+  if (Mask::is_causal) return least<Index>(first + count, keys);
+  if (ends.data == nullptr) return keys;
+  Index limit = 0;
+  UNROLL for (int i = 0; i < count; i += warp_size) limit =
+      greatest<Index>(limit, *ends[least<Index>(first + (i + threadIdx.x % warp_size) % count, queries - 1)]);
+  return least(count == 1 ? limit : fold_threads<1, warp_size, warp_size>(limit, fold::maximum{}), keys);
+}
+
+/// `exp(score - largest)`, which is 0 while every score so far is minus infinity.
+inline f32 weight_of(f32 score, f32 largest) {
+  f32 weight = (score - (largest == -infinity() ? 0 : largest)) * 1.44269504f;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(weight));
+  return weight;
+}
+
+/// Takes one batch's results, or those of one part of its keys.
+template <class Plan>
+struct Results {
+  using T = typename Plan::T;
+  /// A part has a row for each query: the weighted values, the largest score and the sum of weights.
+  static constexpr int part_width = Plan::value_width + 2;
+
+  Matrix<T> output;
+  /// For the gradient, or null: the logarithm of each query's sum of exponentials, and then what rounding
+  /// took from it, which matters beside a huge mask.
+  Matrix<f32> statistics;
+  f32* part;
+
+  static bool is_zeroed(f32 total) { return Plan::zeroes_nan && !(total > 0); }
+
+  /// Of `count` neighbouring columns.
+  template <int count, bool is_final = !Plan::is_split>
+  void put(Index query, int column, const Pack<f32, count>& sums, f32 largest, f32 total) const {
+    if constexpr (is_final) {
+      const f32 inverse = 1 / total;
+      Pack<T, count> pack;
+      UNROLL for (int i = 0; i < count; ++i) pack.lanes[i] =
+          convert<T>(is_zeroed(total) ? 0 : sums.lanes[i] * inverse);
+      store(output[query] + column, pack);
+      if (column != 0 || statistics.data == nullptr) return;
+      const f32 logarithm = largest + log(total);
+      statistics[0][query] = is_zeroed(total) ? infinity() : logarithm;
+      statistics[1][query] = is_zeroed(total) ? 0 : (largest - logarithm) + log(total);
+    } else {
+      f32* const row = part + query * part_width;
+      UNROLL for (int i = 0; i < count; ++i) row[column + i] = sums.lanes[i];
+      if (column == 0) row[Plan::value_width] = largest, row[Plan::value_width + 1] = total;
+    }
+  }
+
+  /// Joins `count` rows of parts, which are `step` apart, for one column.
+  template <bool is_final>
+  void join(Index query, int column, const f32* rows, Index step, int count) const {
+    f32 largest = -infinity(), total = 0, sum = 0;
+#pragma unroll 8
+    for (int i = 0; i < count; ++i) largest = fmax(largest, rows[i * step + Plan::value_width]);
+#pragma unroll 8
+    for (int i = 0; i < count; ++i) {
+      const f32 weight = weight_of(rows[i * step + Plan::value_width], largest);
+      total = fma(weight, rows[i * step + Plan::value_width + 1], total);
+      sum = fma(weight, rows[i * step + column], sum);
+    }
+    put<1, is_final>(query, column, {sum}, largest, total);
+  }
+};
+
+/// What one block has to do.
+template <class Plan, class Mask>
+struct Attention {
+  using T = typename Plan::T;
+
+  Matrix<const T> q, k, v;
+  Mask mask;
+  Results<Plan> results;
+  f32 scale;
+  Index first_query, queries, first_key, end_key;
+};
+
+/// For one query, as in decoding. A team of threads holds a row, a vector each, and the teams share the keys.
+template <int threads, class Plan, class Mask>
+void attend_by_row(const Attention<Plan, Mask>& work) {
+  using T = typename Plan::T;
+  constexpr int lanes = 16 / sizeof(T), batch = 4;
+  constexpr int widest = greatest(Plan::key_width, Plan::value_width) / lanes;
+  constexpr int team = widest <= 4 ? 4 : widest <= 8 ? 8 : widest <= 16 ? 16 : 32;
+  constexpr int teams = threads / team;
+  const int column = threadIdx.x % team * lanes;
+  const auto piece = [&](const T* row, int width) {
+    return column < width ? load<lanes>(row + column) : Pack<T, lanes>{};
+  };
+
+  const Pack<T, lanes> query = piece(work.q[work.first_query], Plan::key_width);
+  f32 largest = -infinity(), total = 0, sums[lanes] = {};
+  for (Index start = work.first_key; start < work.end_key; start += batch * teams) {
+    const auto key_at = [&](int i) -> Index { return start + i * teams + threadIdx.x / team; };
+    Pack<T, lanes> keys[batch], values[batch];
+    f32 scores[batch];
+    UNROLL for (int i = 0; i < batch; ++i) {
+      const Index key = least(key_at(i), work.end_key - 1);
+      keys[i] = piece(work.k[key], Plan::key_width);
+      values[i] = piece(work.v[key], Plan::value_width);
+      scores[i] = work.mask.at(work.first_query, key);
+    }
+    const f32 before = largest;
+    UNROLL for (int i = 0; i < batch; ++i) {
+      f32 dot = 0;
+      UNROLL for (int j = 0; j < lanes; ++j) dot = fma(widen(query.lanes[j]), widen(keys[i].lanes[j]), dot);
+      dot = fold_threads<1, team, warp_size>(dot, fold::add{});
+      scores[i] = key_at(i) < work.end_key ? fma(dot, work.scale, scores[i]) : -infinity();
+      largest = fmax(largest, scores[i]);
+    }
+    const f32 shrink = weight_of(before, largest);
+    total *= shrink;
+    UNROLL for (f32& sum : sums) sum *= shrink;
+    UNROLL for (int i = 0; i < batch; ++i) {
+      const f32 weight = weight_of(scores[i], largest);
+      total += weight;
+      UNROLL for (int j = 0; j < lanes; ++j) sums[j] = fma(weight, widen(values[i].lanes[j]), sums[j]);
+    }
+  }
+
+  __shared__ f32 rows[teams][Results<Plan>::part_width];
+  f32* const own = rows[threadIdx.x / team];
+  UNROLL for (int j = 0; j < lanes; ++j) {
+    if (column < Plan::value_width) own[column + j] = sums[j];
+  }
+  if (column == 0) own[Plan::value_width] = largest, own[Plan::value_width + 1] = total;
+  __syncthreads();
+  for (int i = threadIdx.x; i < Plan::value_width; i += threads)
+    work.results.template join<!Plan::is_split>(work.first_query, i, rows[0], Results<Plan>::part_width,
+                                                teams);
+}

@@ -1,0 +1,28 @@
+// Copies into shared memory that run in the background, and the shared memory of a cluster.
+#pragma once
+
+#include "prelude.cu"
+
+inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+/// Starts to copy 16 aligned bytes, or to write zeros without reading if not `is_inside`.
+inline void start_copy(u32 destination, const void* source, bool is_inside) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(is_inside ? 16 : 0)
+               : "memory");
+}
+
+/// Makes a group of the copies that this thread has started since the last one.
+inline void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all of this thread's groups but the newest `pending`.
+template <int pending>
+void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+}
+
+/// The same place in the shared memory of another block of the cluster.
+inline u32 in_block(u32 own_address, int block) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(own_address) : "r"(block));
+  return own_address;
+}

@@ -1,0 +1,263 @@
+"""Dense layers, convolution and attention on the GPU, at sizes that reach its own kernels and NVIDIA's."""
+
+import numpy as np
+import oracles
+import pytest
+from harness import (
+    assert_all_close,
+    assert_close,
+    assert_same,
+    compile_for,
+    evaluate,
+    gradient_of,
+    limits,
+    loss_weights,
+    random,
+    trace,
+    widen,
+)
+
+import plait
+
+pytestmark = pytest.mark.only_on("cuda")
+
+
+def on_gpu(build, *arrays, **options):
+    return evaluate(build, arrays, "cuda", **options)
+
+
+def plan_of(build, *arrays):
+    return compile_for("cuda", trace(build, arrays)[0]).specialize().text
+
+
+def signs(shape, dtype, seed=0):
+    """-1, 0 and 1, whose sums of products are exact in any order."""
+    return np.random.default_rng(seed).integers(-1, 2, shape).astype(dtype)
+
+
+def scaled(shape, dtype, seed=1):
+    """Weights that keep the size of what they are applied to."""
+    return (random(shape, seed=seed) / np.sqrt(np.prod(shape[1:]))).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "dtype"),
+    [
+        pytest.param(1, 8, 8, "float16", id="one vector"),
+        pytest.param(130, 392, 1160, "bfloat16", id="few tiles"),
+        pytest.param(49, 4104, 520, "float16", id="a cluster"),
+        pytest.param(9001, 64, 512, "float16", id="one stage"),
+        pytest.param(9001, 456, 648, "bfloat16", id="many tiles"),
+        pytest.param(20_000, 136, 24, "float16", id="few columns"),
+    ],
+)
+def test_16_bit_dense_layers_with_an_epilogue(rows, depth, columns, dtype):
+    x, weight = signs((rows, depth), dtype), signs((depth, columns), dtype, 1)
+    bias, residual = signs(columns, dtype, 2), signs((rows, columns), "float32", 3)
+
+    def build(a, b, c):
+        dense = a @ a.graph.constant(weight) + b
+        return [dense, (dense.to("float32") + c).relu()]
+
+    dense = widen((widen(x) @ widen(weight)).astype(dtype)) + widen(bias)
+    results = on_gpu(build, x, bias, residual)
+    assert_same(results[0], dense)
+    assert_same(results[1], np.maximum(widen(dense.astype(dtype)) + residual, 0))
+    assert plan_of(build, x, bias, residual).startswith("1 steps")
+
+
+def test_a_16_bit_product_of_batches_and_slices():
+    a, b = signs((3, 70, 5, 48), "float16"), signs((3, 5, 104, 56), "float16", 1)
+    (result,) = on_gpu(lambda x, y: x.transpose(1, 2) @ y[..., 8:].transpose(), a, b)
+    assert_same(result, widen(a).swapaxes(1, 2) @ widen(b)[..., 8:].swapaxes(2, 3))
+
+
+EPILOGUES = {
+    "bias": (lambda y, b, r: y + b, lambda y, b, r: y + b),
+    "relu": (lambda y, b, r: (y + b + r).relu(), lambda y, b, r: np.maximum(y + b + r, 0)),
+    "gelu": (lambda y, b, r: (y + b).gelu(approximate=True), lambda y, b, r: oracles.gelu_tanh(y + b)),
+    "other": (lambda y, b, r: (y * b).tanh() - r, lambda y, b, r: np.tanh(y * b) - r),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+def test_library_products_with_epilogues_keep_nan(epilogue, dtype):
+    x, weight = random((520, 512), dtype), scaled((384, 512), dtype).T.copy()
+    bias, residual = random(384, dtype, 2), random((520, 384), dtype, 3)
+    x[7, 3] = bias[5] = np.nan
+    ours, theirs = EPILOGUES[epilogue]
+    (result,) = on_gpu(lambda a, w, b, r: ours(a @ w, b, r), x, weight, bias, residual)
+    assert_close(result, theirs(widen(x) @ widen(weight), widen(bias), widen(residual)), 3)
+
+
+CONVOLUTIONS = {
+    "3x3": ((3, 24, 17, 19), (40, 24, 3, 3), {"padding": 1}),
+    "a stem": ((2, 3, 45, 43), (64, 3, 7, 7), {"strides": 2, "padding": 3}),
+    "an even stem": ((1, 4, 20, 20), (8, 4, 2, 3), {"strides": [1, 4], "padding": 2}),
+    "odd channels": ((2, 5, 9, 9), (16, 5, 3, 3), {"dilations": 2, "padding": [2, 0], "padding_end": [0, 3]}),
+    "deep": ((1, 512, 7, 7), (136, 512, 3, 3), {"padding": 1}),
+    "a shortcut": ((2, 64, 15, 15), (128, 64, 1, 1), {"strides": 2}),
+    "1d": ((2, 80, 301), (48, 80, 3), {"strides": 2, "padding": 1}),
+}
+LARGE_CONVOLUTIONS = {
+    "3x3": ((8, 48, 30, 30), (64, 48, 3, 3), {"padding": 1}),
+    "strided": ((8, 48, 60, 58), (50, 48, 3, 3), {"strides": 2, "padding_style": "same_upper"}),
+    "groups": ((8, 128, 32, 32), (128, 16, 3, 3), {"padding": 1, "groups": 8}),
+    "3d": ((2, 32, 12, 14, 16), (32, 32, 3, 3, 3), {"padding": 1}),
+}
+
+
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+def test_16_bit_convolutions(case):
+    images, filters, options = CONVOLUTIONS[case]
+    x, weight, bias = signs(images, "float16"), signs(filters, "float16", 1), signs(filters[0], "float16", 2)
+    (result,) = on_gpu(lambda a, w, b: plait.convolution(a, w, bias=b, **options).relu(), x, weight, bias)
+    assert_same(result, np.maximum(oracles.convolution(*map(widen, (x, weight, bias)), **options), 0))
+
+
+@pytest.mark.parametrize(("dtype", "layout"), [("float32", "nchw"), ("float32", "nhwc"), ("float16", "nhwc")])
+@pytest.mark.parametrize("case", LARGE_CONVOLUTIONS)
+def test_large_convolutions_and_their_gradients(case, dtype, layout):
+    images, filters, options = LARGE_CONVOLUTIONS[case]
+    x = random(images if layout == "nchw" else (images[0], *images[2:], images[1]), dtype)
+
+    def layer(a, w):
+        return plait.convolution(a, w, layout=layout, **options)
+
+    def build(a, w):
+        return [layer(a, w), *gradient_of(layer)(a, w)]
+
+    arrays = x, scaled(filters, dtype)
+    results, exact = on_gpu(build, *arrays), evaluate(build, list(map(widen, arrays)), "cpu")
+    assert_all_close(results[:2], exact[:2], 8)
+    # Each element of the filter's gradient is a sum of thousands of terms, in f32.
+    assert_close(results[2], exact[2], 32 if dtype == "float32" else 8)
+
+
+@pytest.mark.parametrize(("dtype", "groups"), [("float32", 1), ("float16", 1), ("float16", 2)])
+def test_a_large_convolution_with_an_epilogue_keeps_nan(dtype, groups):
+    x, weight = random((9, 32, 32, 64), dtype), scaled((64, 64 // groups, 3, 3), dtype)
+    bias = random(64, dtype, 2)
+    bias[5] = np.nan
+    options = {"padding": 1, "groups": groups, "layout": "nhwc"}
+    (result,) = on_gpu(
+        lambda a, w, b: (plait.convolution(a, w, bias=b, **options) + a).relu(), x, weight, bias
+    )
+    expected = oracles.convolution(*map(widen, (x, weight, bias)), **options) + widen(x)
+    assert_close(result, np.maximum(expected, 0), 4)
+
+
+def test_algorithms_that_are_chosen_by_timing():
+    arrays = random((8, 48, 30, 30)), scaled((64, 48, 3, 3), "float32"), scaled((500, 900), "float32")
+
+    def build(a, w, dense):
+        return plait.convolution(a, w, padding=1).flatten(2) @ dense.transpose()
+
+    assert_all_close(on_gpu(build, *arrays, deterministic=False), evaluate(build, arrays, "cpu"), 8)
+
+
+def attend(q, k, v, mask=None):
+    """The operands are `[batch, length, heads, width]`."""
+    scores = q.transpose(1, 2) @ k.permute([0, 2, 3, 1]) * 0.125
+    return ((scores if mask is None else scores + mask).softmax() @ v.transpose(1, 2)).transpose(1, 2)
+
+
+def expected_attention(q, k, v, mask=0):
+    """The output, and the gradients of `gradient_of(attend)` for q, k and v."""
+    gradient, q, k, v = (
+        widen(x).swapaxes(1, 2) for x in (loss_weights((*q.shape[:3], v.shape[3]), 0), q, k, v)
+    )
+    weights = oracles.softmax(q @ k.swapaxes(2, 3) * 0.125 + mask)
+    for_weights = gradient @ v.swapaxes(2, 3)
+    for_scores = 0.125 * weights * (for_weights - (for_weights * weights).sum(-1, keepdims=True))
+    results = weights @ v, for_scores @ k, for_scores.swapaxes(2, 3) @ q, weights.swapaxes(2, 3) @ gradient
+    return [x.swapaxes(1, 2) for x in results]
+
+
+def attention_operands(batch, queries, keys, heads, width, value_width, dtype):
+    shapes = (queries, heads, width), (keys, heads, width), (keys, heads, value_width)
+    return [random((batch, *shape), dtype, seed) for seed, shape in enumerate(shapes)]
+
+
+MASKS = {
+    "none": lambda queries, keys: [],
+    "padding": lambda queries, keys: [np.where(np.arange(keys) < keys // 3, -np.inf, random((1, keys)))],
+    "causal": lambda queries, keys: [np.where(np.tri(queries, keys, keys - queries), 0, -np.inf)],
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param((2, 128, 128, 3, 32, 32, "float16"), id="short"),
+        pytest.param((2, 77, 201, 2, 40, 24, "bfloat16"), id="odd"),
+        pytest.param((1, 5, 3001, 2, 128, 128, "float16"), id="few queries"),
+        pytest.param((2, 1, 1500, 4, 64, 256, "float16"), id="decoding"),
+        pytest.param((3, 9, 70, 2, 20, 64, "float32"), id="f32"),
+    ],
+)
+def test_attention(sizes, mask):
+    operands = attention_operands(*sizes)
+    masks = [x.astype(sizes[-1]) for x in MASKS[mask](*sizes[1:3])]
+    assert_close(*on_gpu(attend, *operands, *masks), expected_attention(*operands, *map(widen, masks))[0])
+    assert plan_of(attend, *operands, *masks).startswith("1 steps")
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param((2, 77, 201, 2, 40, 24, "bfloat16"), id="odd"),
+        pytest.param((1, 130, 700, 2, 128, 128, "float16"), id="wide"),
+        pytest.param((2, 1024, 1024, 8, 64, 64, "float16"), id="long"),
+    ],
+)
+def test_the_gradients_of_attention(sizes, mask):
+    operands = attention_operands(*sizes)
+    masks = [x.astype(sizes[-1]) for x in MASKS[mask](*sizes[1:3])]
+
+    def build(*inputs):
+        return [attend(*inputs), *gradient_of(attend)(*inputs)[:3]]
+
+    assert_all_close(on_gpu(build, *operands, *masks), expected_attention(*operands, *map(widen, masks)), 2)
+    plan = plan_of(build, *operands, *masks)
+    assert plan.count("attend(") == plan.count("attend_backward(") == 1
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("keys", [50, 700])
+def test_attention_of_wholly_masked_rows(queries, keys):
+    q, k, v = (random((3, length, 32), "float16", seed) for seed, length in enumerate((queries, keys, keys)))
+    mask = np.zeros((3, 1, keys), np.float32)
+    mask[0], mask[1] = -np.inf, np.finfo(np.float32).min
+
+    def build(a, b, c, m):
+        weights = ((a @ b.transpose()).to("float32") + m).softmax()
+        results = [x.to("float16") @ c for x in (weights, plait.where(plait.is_nan(weights), 0, weights))]
+        return [*results, *plait.gradients(results[1].sum(), [c])]
+
+    plain, guarded, for_v = on_gpu(build, q, k, v, mask)
+    assert np.isnan(plain[0]).all() and not guarded[0].any()
+    assert_close(plain[1], np.broadcast_to(widen(v[1]).mean(0), (queries, 32)))
+    assert_same(guarded[1:], plain[1:])
+    assert not for_v[0].any()
+    assert_close(for_v[1], np.full((keys, 32), queries / keys))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_arithmetic_on_every_value(dtype):
+    x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    y = np.random.default_rng(0).permutation(x)
+
+    def build(a, b):
+        return [a + b, a - b, a * b, a.relu()]
+
+    for actual, expected in zip(on_gpu(build, x, y), evaluate(build, [x, y], "reference")):
+        assert_same(actual, expected)
+    near = x[np.abs(widen(x)) < 8]
+    exact = oracles.gelu(widen(near))
+    np.testing.assert_allclose(
+        widen(*on_gpu(plait.gelu, near)), exact, 1.05 * limits(dtype).eps / 2, 2.0**-24
+    )
