@@ -87,9 +87,9 @@ Tensors Specializer::rewrite(Node node) {
   if (resolve_attributes(node)) return add_node(graph_, std::move(node));
   const Call call(graph_, node);
   if (node.is("shape_of")) return constant(call.graph(), call.sizes(0));
+  if (is_control_flow(node) && !call->flag("is_concrete")) return specialize_control_flow(call);
   if (involves_complex(node)) return split_complex(call);
   if (node.is("gradients")) return expand_gradients(call);
-  if (is_control_flow(node) && !call->flag("is_concrete")) return specialize_control_flow(call);
   if (!std::ranges::all_of(node.results, &TensorType::is_static))
     fail("the shape of {} is not known", node.results[0]);
   return append_node(graph_, std::move(node));

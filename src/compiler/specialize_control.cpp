@@ -1,6 +1,7 @@
 // A branch or a loop keeps its bodies if each has one set of shapes. Otherwise the course that a run takes is
 // decided like any other shape, and built in place.
 #include "compiler/specializer.hpp"
+#include "plait/ops/complex.hpp"
 
 namespace plait::detail {
 namespace {
@@ -8,6 +9,23 @@ namespace {
 constexpr int64_t most_unrolled_trips = 4096;
 
 bool have_one_shape(const Tensor& a, const Tensor& b) { return a.shape() == b.shape(); }
+
+/// A complex value enters and leaves a body as its two parts.
+TensorList in_parts(const TensorList& tensors) {
+  TensorList parts;
+  for (const Tensor& x : tensors)
+    parts = joined(std::move(parts), x.dtype() == complex64 ? TensorList{real(x), imag(x)} : TensorList{x});
+  return parts;
+}
+
+TensorList from_parts(const TensorList& parts, const std::vector<TensorType>& types) {
+  TensorList tensors;
+  for (auto next = parts.begin(); const TensorType& type : types) {
+    const Tensor& first = *next++;
+    tensors.push_back(type.dtype == complex64 ? complex(first, *next++) : first);
+  }
+  return tensors;
+}
 
 /// Only a length that a loop's state leaves unknown may change.
 void check_states(const Call& loop, const TensorList& before, const TensorList& after) {
@@ -66,7 +84,7 @@ Tensors Specializer::trace_branches(const Call& call) {
   std::vector<Written> after;
   std::vector<int> changed;
   for (const Subgraph& body : call.node().subgraphs) {
-    results.push_back(replay_body(body, part(call.operands(), 1)));
+    results.push_back(in_parts(replay_body(body, part(call.operands(), 1))));
     find_changes(before, changed);
     after.push_back(std::exchange(written_, before));
   }
@@ -83,24 +101,27 @@ Tensors Specializer::trace_branches(const Call& call) {
   node.attributes.set("is_concrete", true);
   const Tensors chosen = add_with_bodies(graph_, std::move(node));
   for (std::size_t i = 0; i < changed.size(); ++i) written_[changed[i]] = chosen[count + i];
-  return part(chosen, 0, count);
+  return from_parts(chosen, call.node().results);
 }
 
 /// The state that a body advances joins the loop's. A first trace finds it, and a second carries it.
 Tensors Specializer::trace_loop(const Call& call) {
   const Written before = written_;
-  const int64_t own = call->integer("states");
+  const Loop given = Loop::of(call);
+  const TensorList states = in_parts(given.states);
+  const int64_t own = std::ssize(states);
   std::vector<int> carried;
   while (true) {
     written_ = before;
-    Loop loop = Loop::of(call);
-    loop.states = joined(loop.states, latest(carried));
+    const Loop loop{given.count, given.condition, joined(states, latest(carried)), in_parts(given.sequences),
+                    given.reverse};
     Tracer tracer(graph_);
     const int body_begin = std::exchange(body_begin_, std::min(body_begin_, tracer.first_id()));
     Loop::Trip trip = loop.parameters(tracer);
     const std::size_t count = carried.size();
     for (std::size_t i = 0; i < count; ++i) written_[carried[i]] = trip.states[own + i];
-    trip.states.resize(own);
+    trip.states = from_parts(trip.states, types_in(values_in(given.states)));
+    trip.items = from_parts(trip.items, types_in(values_in(given.sequences)));
     Loop::Outcome outcome = take_trip(call, trip, captures_of(call), inliner());
     body_begin_ = body_begin;
     check_states(call, trip.states, outcome.states);
@@ -108,12 +129,13 @@ Tensors Specializer::trace_loop(const Call& call) {
     find_changes(before, carried);
     if (carried.size() != count) continue;
 
-    outcome.states = joined(outcome.states, latest(carried));
+    outcome.states = joined(in_parts(outcome.states), latest(carried));
+    outcome.stacked = in_parts(outcome.stacked);
     written_ = before;
     Tensors results = add_loop(loop.lifted(tracer, outcome), loop, outcome);
     for (std::size_t i = 0; i < count; ++i) written_[carried[i]] = results[1 + own + i];
     results.erase(results.begin() + 1 + own, results.begin() + 1 + std::ssize(loop.states));
-    return results;
+    return from_parts(results, call.node().results);
   }
 }
 

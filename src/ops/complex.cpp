@@ -204,7 +204,9 @@ bool detail::involves_complex(const Node& node) {
          std::ranges::any_of(node.inputs, [](const Value& input) { return input.type().dtype == complex64; });
 }
 
-void detail::require_complex_rule(const Node& node) { rule_for(node); }
+void detail::require_complex_rule(const Node& node) {
+  if (!node.is("if") && !node.is("loop")) rule_for(node);  // Those carry the two parts.
+}
 
 Tensors detail::split_complex(const Call& call) { return rule_for(call.node())(call); }
 

@@ -298,6 +298,38 @@ def test_state_advances_as_if_the_body_were_written_out(device):
     assert_all_close(results(plait.for_loop, plait.if_else), results(Eager.for_loop, Eager.if_else), slack=64)
 
 
+def test_complex_values_pass_through_bodies(device):
+    def orbit(flow, c, turns):
+        def step(state, items):
+            return flow.if_else(
+                abs(state[0]).max() > 0.3, lambda: [state[0] * c, c], lambda: [state[0] + items[0], state[0]]
+            )
+
+        return flow.scan([c], [turns], step)
+
+    c, turns = (X[0] + 1j * X[1]).astype("complex64") / 3, (W + 1j * W.T).astype("complex64")
+    outputs, feeds = trace(lambda *x: orbit(plait, *x), [c, turns])
+    for result, expected in zip(
+        run(compile_for(device, outputs), **feeds), orbit(Eager, c, turns), strict=True
+    ):
+        assert_close(result.view("float32"), expected.view("float32"))
+
+
+def test_a_loop_can_carry_a_random_state(device):
+    def draws(loop, state):
+        def step(i, s):
+            return [plait.next_random_state(s[0]), s[1] + plait.random_uniform(s[0], [5])]
+
+        return loop(3, [state, state.graph.full([5], 0)], step)[1]
+
+    traced, written_out = evaluate(
+        lambda state: [draws(plait.for_loop, state), draws(Eager.for_loop, state)],
+        [np.uint64([7, 0])],
+        device,
+    )
+    assert_close(traced, written_out)
+
+
 def test_a_profile_times_a_loop_as_one_step(device):
     outputs, feeds = trace(lambda x, w: counted(plait, x, w), [X, W])
     steps = plait.profile(compile_for(device, outputs), feeds, runs=2)
