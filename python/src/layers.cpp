@@ -23,6 +23,7 @@ nn::Function to_function(const nb::callable& callable) {
   return [held = hold(callable), callable = nb::handle(callable)](const Tensor& x) {
     const nb::object result = callable(Tensor(x));
     if (const auto recurrent = try_load<GruResult>(result)) return recurrent->output;
+    if (const auto recurrent = try_load<LstmResult>(result)) return recurrent->output;
     if (const auto tensor = try_load<Tensor>(result)) return *tensor;
     throw Error("a model's stage must return a tensor, got " + class_name(result));
   };
@@ -150,6 +151,18 @@ void bind_weighted(nb::module_& scope) {
   define(gru, "__call__", &nn::Gru::operator(), "",
          std::tuple(Keyword{"init_state", &nn::GruInputs::init_state}, Keyword{"mask", &nn::GruInputs::mask},
                     Keyword{"lengths", &nn::GruInputs::lengths}),
+         "x"_a);
+  using Lstm = nn::LstmOptions;
+  using Inputs = nn::LstmInputs;
+  auto lstm = define_layer<nn::Lstm, Layer, std::int64_t, const Lstm&>(
+      scope, "Lstm", "A long short-term memory over `[T,N,I]`. The defaults give PyTorch's cell.",
+      std::tuple(Keyword{"reverse", &Lstm::reverse}, Keyword{"bidirectional", &Lstm::bidirectional},
+                 Keyword{"bias", &Lstm::bias}, Keyword{"peephole", &Lstm::peephole},
+                 Keyword{"name", &Lstm::name}),
+      "units"_a);
+  define(lstm, "__call__", &nn::Lstm::operator(), "",
+         std::tuple(Keyword{"init_state", &Inputs::init_state}, Keyword{"init_cell", &Inputs::init_cell},
+                    Keyword{"mask", &Inputs::mask}, Keyword{"lengths", &Inputs::lengths}),
          "x"_a);
 }
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "nn/errors.hpp"
+#include "plait/nn/lstm.hpp"
 #include "plait/ops.hpp"
 
 namespace plait::nn {
@@ -177,6 +178,38 @@ GruResult Gru::recur(const Tensor& x, const GruInputs& inputs) const {
               .update_activation = options_.update_activation,
               .reset_activation = options_.reset_activation,
               .output_activation = options_.output_activation});
+}
+
+Lstm::Lstm(int64_t units, LstmOptions options)
+    : Layer(options.name), units_(positive(units, "Lstm: units")), options_(std::move(options)) {
+  if (units > INT64_MAX / 8) throw Error("Lstm: " + std::to_string(units) + " units are too many");
+}
+
+LstmResult Lstm::operator()(const Tensor& x, const LstmInputs& inputs, Site site) const {
+  const Scope scope(*this, x.graph(), site);
+  return recur(x, inputs);
+}
+
+Tensor Lstm::forward(const Tensor& x) const { return recur(x, {}).output; }
+
+LstmResult Lstm::recur(const Tensor& x, const LstmInputs& inputs) const {
+  const int64_t gates = (options_.bidirectional ? 8 : 4) * units_;
+  const auto make = [&](const std::string& name, Shape shape) {
+    return parameter(name, {x.dtype(), std::move(shape)}, scaled_uniform(units_));
+  };
+  const Tensor input_weight = make("input_weight", {gates, features(x, -1, 3)});
+  const Tensor recurrent_weight =
+      make("recurrent_weight", options_.bidirectional ? Shape{2, 4 * units_, units_} : Shape{gates, units_});
+  return lstm(x, recurrent_weight,
+              {.input_weight = input_weight,
+               .bias = options_.bias ? make("bias", {gates}) : Tensor(),
+               .init_state = inputs.init_state,
+               .init_cell = inputs.init_cell,
+               .peephole = options_.peephole ? make("peephole", {gates}) : Tensor(),
+               .mask = inputs.mask,
+               .lengths = inputs.lengths,
+               .reverse = options_.reverse,
+               .bidirectional = options_.bidirectional});
 }
 
 Embedding::Embedding(int64_t count, int64_t width, EmbeddingOptions options)

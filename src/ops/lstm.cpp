@@ -222,7 +222,9 @@ Attributes attributes_of(const Options& options) {
 }  // namespace
 
 LstmCell LstmCell::of(const Attributes& attributes) {
-  const auto activation = [&](std::string_view name) { return attributes.choice<GateActivation>(name); };
+  const auto activation = [&](std::string_view name) {
+    return attributes.has(name) ? attributes.choice<GateActivation>(name) : GateActivation::none;
+  };
   return {attributes.flag("reverse"),     attributes.flag("forget_gate_last"),
           activation("input_activation"), activation("forget_activation"),
           activation("cell_activation"),  activation("output_activation"),

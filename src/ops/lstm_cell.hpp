@@ -19,6 +19,11 @@
 //     -> projected_gradient, init_gradient, init_cell_gradient
 namespace plait::detail {
 
+inline bool is_lstm_or_rnn_loop(std::string_view operation) {
+  return operation.starts_with("lstm_loop") || operation.starts_with("rnn_loop");
+}
+
+/// An RNN has only `reverse` and `activation`.
 struct LstmCell {
   bool reverse = false;
   bool forget_gate_last = false;

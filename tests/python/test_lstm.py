@@ -140,6 +140,19 @@ class TestBothCells:
         check_gradients(first, lambda *x: evaluate(first, x, "reference"), problem.arrays, device, 16)
 
 
+def test_the_layer(device):
+    layer, x = plait.nn.Lstm(3, bidirectional=True, peephole=True), random((5, 2, 4))
+
+    def build(x):
+        return [*layer(x, init_cell=x[0, :, :1].broadcast_to([2, 6])), plait.nn.Sequential([layer])(x)]
+
+    results = evaluate(build, [x], device)
+    weights = {name: array.numpy() for name, array in layer.values().items()}
+    assert sorted(weights) == ["bias", "input_weight", "peephole", "recurrent_weight"]
+    expected = [*recur(lstm_step, x, init_cell=x[0, :, :1], **weights), recur(lstm_step, x, **weights)[0]]
+    assert_all_close(results, expected)
+
+
 def test_mistakes_are_named():
     g = plait.Graph()
     x, weight = g.input("x", "float32", [5, 2, 12]), g.input("w", "float32", [12, 3])

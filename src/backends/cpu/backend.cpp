@@ -3,6 +3,7 @@
 #include "backends/cpu/call_kernels.hpp"
 #include "backends/cpu/convolution.hpp"
 #include "backends/cpu/gemm.hpp"
+#include "backends/cpu/lstm.hpp"
 #include "backends/cpu/machine.hpp"
 #include "backends/cpu/ordering.hpp"
 #include "backends/cpu/task.hpp"
@@ -10,6 +11,7 @@
 #include "ops/build.hpp"
 #include "ops/cumulative.hpp"
 #include "ops/kernel_ops.hpp"
+#include "ops/lstm_cell.hpp"
 
 namespace plait::detail::cpu {
 namespace {
@@ -29,6 +31,7 @@ std::unique_ptr<Task> make_task(const Step& step, int threads) {
   if (Cumulation::is_one(name)) return make_cumulative_task(call, threads);
   if (name == "top_k_rows" && is_nearly_a_sort(call)) return make_sort_task(call, threads);
   if (const CallKernel* kernel = find_call_kernel(name)) return kernel->make(call, threads);
+  if (is_lstm_or_rnn_loop(name)) return make_lstm_task(call, threads);
   if (name.starts_with("hamming")) return make_hamming_task(call, threads);
   if (auto plain = name == "max_pool" ? make_plain_pool_task(call, threads) : nullptr) return plain;
   if (name.starts_with("max_pool")) return make_max_pool_task(call, threads);
@@ -91,7 +94,9 @@ bool is_dot_products(const Call& call) {
 }
 
 bool is_pooling(const Node& node) { return node.is("max_pool") || node.is("max_pool_gradient"); }
-bool is_recurrent(const Node& node) { return node.is("gru_loop") || node.is("gru_loop_gradient"); }
+bool is_recurrent(const Node& node) {
+  return node.op->name.starts_with("gru_loop") || is_lstm_or_rnn_loop(node.op->name);
+}
 
 /// Whether the pooling kernels' 32-bit coordinates hold every position and every padded coordinate.
 bool fits_32_bits(const PoolGeometry& pool) {
