@@ -275,7 +275,12 @@ class TileCompiler {
         held_[index] = temporary(i64);
         return add({.kind = Op::Kind::iota, .operands = {held_[index], memory(instruction.access)}});
       case Kind::gather: {
-        const Place gathered = temporary(instruction.dtype);
+        // If all that is left is to store it, it goes straight there.
+        const Instruction& last = code_.back();
+        const bool is_direct = kernel_.reduced_rank == 0 && index + 2 == std::ssize(code_) &&
+                               last.kind == Kind::store && last.operands[0] == index && last.operands[1] < 0;
+        if (is_direct) is_written_.back() = true;
+        const Place gathered = is_direct ? memory(last.access) : temporary(instruction.dtype);
         add({.loop = gather_loop(instruction.dtype),
              .operands = {gathered, memory(instruction.access), input(0), {0, instruction.index_stride}}});
         return set_stored(index, gathered);
@@ -286,6 +291,18 @@ class TileCompiler {
     }
 
     const DType from = held_type(code_[instruction.operands[arity(instruction.op) - 1]].dtype);
+    // An index that serves a whole row is widened and checked once, and a gather then copies that row.
+    const bool makes_index = instruction.op == ScalarOp::checked_index ||
+                             (instruction.op == ScalarOp::cast && instruction.dtype == i64);
+    if (makes_index && !per_row_ && input(0).column_stride == 0) {
+      const Place indices = scratch(tiling_.shape.rows * sizeof(int64_t), 1, 0);
+      ops_->push_back({.kind = instruction.check >= 0 ? Op::Kind::check : Op::Kind::loop,
+                       .loop = conversion_loop(from, i64),
+                       .operands = {indices, input(0)},
+                       .check = instruction.check});
+      ops_->back().has_one_column = true;
+      return set_stored(index, indices);
+    }
     if (instruction.op == ScalarOp::cast) {
       const Place& source = held_[instruction.operands[0]];
       return set_stored(index, from == instruction.dtype ? source : copy(source, from, instruction.dtype));
@@ -494,12 +511,13 @@ void TileProgram::run(const std::vector<Op>& ops, const Slots& slots, TileShape 
       return TileView{slots[operand.slot], operand.row_stride, operand.column_stride};
     });
     if (op.kind == Op::Kind::displaced_loop) views[0].data += views[2].at<int64_t>(0, 0) * op.element_size;
+    const TileShape part = {shape.rows, op.has_one_column ? 1 : shape.columns};
     if (op.kind == Op::Kind::iota)
       fill_positions(shape, views[0], views[1]);
     else if (op.kind == Op::Kind::check)
-      check_indices(shape, views[0], views[1], op.check, frame);
+      check_indices(part, views[0], views[1], op.check, frame);
     else
-      op.loop(shape, views.data());
+      op.loop(part, views.data());
   }
 }
 

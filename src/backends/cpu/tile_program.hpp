@@ -80,6 +80,8 @@ class TileProgram {
     int check = -1;
     std::vector<ChainOp> chain = {};
     ChainRunner run_chain = nullptr;
+    /// Whether its result repeats along each row, so that only the first column is computed.
+    bool has_one_column = false;
   };
   struct PhaseOps {
     std::vector<Op> rows;
