@@ -111,6 +111,18 @@ class TestBothCells:
     def test_sizes(self, kind, size, device):
         Problem(kind, size=size, bidirectional=True).check(device)
 
+    @pytest.mark.parametrize("dtype", ["float32", "float16"])
+    @pytest.mark.parametrize(("batch", "units"), [(150, 256), (50, 520)])
+    def test_many_units_and_sequences(self, kind, batch, units, dtype, fused_device):
+        """These fill a GPU's clusters, and its whole grid. Its f64 goes through plain products."""
+        problem = Problem(kind, size=(4, batch, 3, units), dtype=dtype)
+        problem.check_values(fused_device)
+        actual, exact = (
+            evaluate(gradient_of(problem.build), arrays, fused_device)
+            for arrays in (problem.arrays, list(map(widen, problem.arrays)))
+        )
+        assert_all_close(actual, exact, 2 * problem.slack)
+
     @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
     def test_types(self, kind, dtype, device):
         Problem(kind, dtype=dtype).check_values(device)

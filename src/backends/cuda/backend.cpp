@@ -36,8 +36,12 @@ HandKernel find_hand_kernel(std::string_view operation) {
       {"hamming_top_k", hamming_top_k_launches},
       {"max_pool", max_pool_launches},
       {"max_pool_gradient", max_pool_gradient_launches},
-      {"gru_loop", gru_launches},
-      {"gru_loop_gradient", gru_gradient_launches},
+      {"gru_loop", recurrent_launches},
+      {"gru_loop_gradient", recurrent_launches},
+      {"lstm_loop", recurrent_launches},
+      {"lstm_loop_gradient", recurrent_launches},
+      {"rnn_loop", recurrent_launches},
+      {"rnn_loop_gradient", recurrent_launches},
   });
   const auto found = std::ranges::find(kernels, operation, [](const auto& entry) { return entry.first; });
   return found == kernels.end() ? nullptr : found->second;
@@ -140,9 +144,7 @@ class GpuBackend final : public Backend {
       if (call.has(input) && call.type(input).size() == 0) return false;
     }
     if (call.node().op->kind == OpKind::contract) return is_floating(call.dtype(0));
-    if (operation == "gru_loop") return has_gru_kernel(call.dtype(1), call.sizes(1), gpu_.hardware());
-    if (operation == "gru_loop_gradient")
-      return has_gru_kernel(call.dtype(0), call.sizes(0), gpu_.hardware());
+    if (find_hand_kernel(operation) == recurrent_launches) return has_recurrent_kernel(call, gpu_.hardware());
     return Cumulation::is_claimable(call) || find_hand_kernel(operation) != nullptr;
   }
 

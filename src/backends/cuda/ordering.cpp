@@ -34,7 +34,10 @@ int64_t chunk_length_for(const Cumulation& form) {
   const bool by_warp = team_for(form) > 1;
   const int64_t wanted_chunks = (by_warp ? 2048 : 131072) / (form.outer * form.inner);
   if (wanted_chunks < 4 || form.length <= (by_warp ? 2048 : 64)) return form.length;
-  return round_up(ceil_div(form.length, wanted_chunks), by_warp ? 512 : 32);
+  const int64_t length = ceil_div(form.length, wanted_chunks);
+  // More and shorter chunks use the memory better, once that is worth two more launches to total them.
+  return by_warp ? round_up(std::min(length, std::max<int64_t>(length / 16, 2048)), 512)
+                 : round_up(length, 32);
 }
 
 KernelLaunch accumulation(const Cumulation& form, const Place& x, const Place& y, const Place& carries,

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/gpu.hpp"
 #include "backends/cuda/launch.hpp"
+#include "ir/operation.hpp"
 
 // Each kind of step as kernel launches. These functions are pure: nothing here compiles or runs.
 namespace plait::detail::cuda {
@@ -50,10 +51,10 @@ Launches hamming_launches(const CallStep& step, const StepContext& context);
 Launches hamming_top_k_launches(const CallStep& step, const StepContext& context);
 Launches max_pool_launches(const CallStep& step, const StepContext& context);
 Launches max_pool_gradient_launches(const CallStep& step, const StepContext& context);
-Launches gru_launches(const CallStep& step, const StepContext& context);
-Launches gru_gradient_launches(const CallStep& step, const StepContext& context);
 
-/// Whether the GRU kernels handle this type and a recurrent weight of this shape.
-bool has_gru_kernel(DType dtype, const Shape& recurrent, const Hardware& hardware);
+/// The time loop of a GRU, an LSTM or an RNN, or its gradient.
+Launches recurrent_launches(const CallStep& step, const StepContext& context);
+/// Whether those kernels handle its type and the size of its recurrent weight.
+bool has_recurrent_kernel(const Call& call, const Hardware& hardware);
 
 }  // namespace plait::detail::cuda

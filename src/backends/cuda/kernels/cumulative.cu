@@ -21,7 +21,9 @@ void accumulate(const T* x, T* y, const T* carries, Lines lines, Divisor chunks,
                 T neutral, Fold fold) {
   constexpr int batch = 8;
   const int lane = threadIdx.x % team;
-  const Index owner = Index(blockIdx.x) * (blockDim.x / team) + threadIdx.x / team;
+  // Totals are taken from the end, so that the next pass finds its start in the cache.
+  const Index owner =
+      Index(only_totals ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * (blockDim.x / team) + threadIdx.x / team;
   if (owner >= lines.owners) return;
   Index outer = owner;
   const Index column = inner.split(outer);
@@ -39,6 +41,10 @@ void accumulate(const T* x, T* y, const T* carries, Lines lines, Divisor chunks,
                   : j < lines.shift ? identity
                                     : x[base + (j - lines.shift) * lines.stride];
     }
+    if constexpr (only_totals) {
+      UNROLL for (int i = 0; i < batch; ++i) total = fold(total, values[i]);
+      continue;
+    }
     UNROLL for (int distance = 1; distance < team; distance *= 2) {
       UNROLL for (int i = 0; i < batch; ++i) {
         const T earlier = __shfl_up_sync(all_lanes, values[i], distance);
@@ -48,9 +54,12 @@ void accumulate(const T* x, T* y, const T* carries, Lines lines, Divisor chunks,
     UNROLL for (int i = 0; i < batch; ++i) {
       const Index j = first + i * team + lane;
       total = fold(total, values[i]);
-      if (!only_totals && j < end) y[base + j * lines.stride] = total;
+      if (j < end) y[base + j * lines.stride] = total;
       if constexpr (team > 1) total = __shfl_sync(all_lanes, total, team - 1);
     }
   }
-  if (only_totals && lane == 0) y[owner] = total;
+  if constexpr (only_totals) {
+    total = fold_threads<1, team, warp_size>(total, fold);
+    if (lane == 0) y[owner] = total;
+  }
 }

@@ -77,7 +77,7 @@ struct Cell {
     return t * shape.sequences * shape.directions * Plan::hidden + in_state();
   }
   Index at(const GruShape& shape, Index t, int gate) const {
-    return 3 * (at(shape, t) - unit) + gate * Plan::hidden + unit;
+    return Plan::gates * (at(shape, t) - unit) + gate * Plan::hidden + unit;
   }
 };
 

@@ -1,11 +1,12 @@
-// The recurrent products of a GRU, by a team of blocks that stays resident for the whole time loop.
+// The recurrent products of a cell, by a team of blocks that stays resident for the whole time loop.
 //
 // A team runs `sequences` sequences of one direction. Each of its `blocks` owns `units` hidden units and
 // holds their weights, in registers if they fit. A cell is one unit of one sequence, and has one thread that
 // does its elementwise work. For a product, every cell sends its value to the whole team; the block's threads
 // then share out the depth in `slices`, and pass their sums back to the cells through shared memory.
 //
-// `Plan` gives the type `T`, those constants, `hidden`, `slice_depth`, `threads`, `resident` and `reach`.
+// `Plan` gives the type `T`, those constants, `gates`, `hidden`, `slice_depth`, `threads`, `resident` and
+// `reach`.
 #pragma once
 
 #include "prelude.cu"
@@ -205,7 +206,7 @@ template <class Plan, bool backward>
 class Team {
   using T = typename Plan::T;
   using Tile = Choose<is_half<T>, TensorTile<Plan>, ScalarTile<Plan>>;
-  using Box = Mailbox<Plan, backward ? 3 : 1>;
+  using Box = Mailbox<Plan, backward ? Plan::gates : 1>;
   static constexpr int steps = Plan::slice_depth / Tile::depth;
   static constexpr int block_cells = Plan::units * Plan::sequences;
   static constexpr int sums_size = Plan::slices * Plan::sequences * Plan::sum_pitch;
@@ -217,12 +218,13 @@ class Team {
   /// `scratch` is for `Reach::grid`: 128 bytes of counter and a mailbox for each team.
   Team(const T* recurrent, int directions, u8* scratch)
       : directions_(directions),
-        weights_{recurrent + direction() * 3 * Index(Plan::hidden) * Plan::hidden},
-        mailbox_(Plan::reach == Reach::grid ? reinterpret_cast<T*>(own_part(scratch) + 128)
-                                            : reinterpret_cast<T*>(sums() + (backward ? 1 : 3) * sums_size),
+        weights_{recurrent + direction() * Plan::gates * Index(Plan::hidden) * Plan::hidden},
+        mailbox_(Plan::reach == Reach::grid
+                     ? reinterpret_cast<T*>(own_part(scratch) + 128)
+                     : reinterpret_cast<T*>(sums() + (backward ? 1 : Plan::gates) * sums_size),
                  reinterpret_cast<u32*>(own_part(scratch))) {
     if constexpr (Plan::resident) {
-      UNROLL for (int gate = 0; gate < 3; ++gate) {
+      UNROLL for (int gate = 0; gate < Plan::gates; ++gate) {
         UNROLL for (int step = 0; step < steps; ++step) held_[gate][step] = fetch(gate, step);
       }
     }
@@ -311,5 +313,5 @@ class Team {
   Weights<Plan, backward> weights_;
   Box mailbox_;
   Tile tile_;
-  typename Tile::Fragment held_[3][Plan::resident ? steps : 1];
+  typename Tile::Fragment held_[Plan::gates][Plan::resident ? steps : 1];
 };

@@ -11,6 +11,20 @@ int digit_of(Key key, int shift) {
   return int(u64(key) >> shift) & (digits - 1);
 }
 
+/// Writes one result. A key usually tells its value, which saves reading that from anywhere in the row.
+template <class T, bool largest, class Key>
+void emit_entry(const StoredRows<T, largest, 1>& rows, Index row, Index rank, Key key, u32 position) {
+  constexpr Key sign = Key(1) << (8 * sizeof(T) - 1);
+  const Key ordered = largest ? Key(~key) : key;
+  const bool is_zero_or_nan = is_floating<T> && (ordered == sign || ordered == Key(~Key(0)));
+  if (is_zero_or_nan || is_same<T, boolean>) return rows.emit(row, rank, position);
+  const Key flipped = is_floating<T> && ordered < sign ? Key(~Key(0))
+                      : is_floating<T> || is_signed<T> ? sign
+                                                       : 0;
+  rows.values[row * rows.k + rank] = bit_cast<T>(Key(ordered ^ flipped));
+  rows.indices[row * rows.k + rank] = position;
+}
+
 /// A thread's part of a tile. Each warp holds a stretch of it, 32 neighbours at a time.
 template <class Key, int items>
 struct Share {
@@ -111,7 +125,8 @@ void sort_short_rows(const Rows& rows) {
     }
   }
   UNROLL for (int i = 0; i < items; ++i) {
-    if (share.slot(i) < rows.k) rows.emit(blockIdx.x, share.slot(i), share.positions[i]);
+    if (share.slot(i) < rows.k)
+      emit_entry(rows, blockIdx.x, share.slot(i), share.keys[i], share.positions[i]);
   }
 }
 
@@ -154,7 +169,7 @@ void spread_digits(const Rows& rows, Divisor tiles, int shift, const Key* keys, 
       sorted_keys[row * rows.length + rank] = tile.keys[slot];
       sorted_positions[row * rows.length + rank] = tile.positions[slot];
     } else if (rank < rows.k) {
-      rows.emit(row, rank, tile.positions[slot]);
+      emit_entry(rows, row, rank, tile.keys[slot], tile.positions[slot]);
     }
   }
 }
