@@ -101,7 +101,8 @@ Tensor decompose_attention(const Call& call) {
              bias.is_defined() ? for_queries(unless_idle(bias), {keys}) : Tensor(),
              ends.is_defined() ? for_queries(maximum(ends, 1), {}) : Tensor()},
             {{"scale", call->has("scale") ? call->real("scale") : 1 / std::sqrt(std::max<int64_t>(depth, 1))},
-             {"zeroes_nan", false}});
+             {"zeroes_nan", false},
+             {"is_causal", call->flag("causal") && !attends.is_defined()}});
   return unless_idle(mixed.reshape(call.result_type().shape));
 }
 

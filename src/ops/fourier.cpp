@@ -48,6 +48,14 @@ Tensor transform(const Tensor& pairs, bool inverse) {
       .reshape(pairs.shape());
 }
 
+/// Along `axis`.
+Tensor transform_columns(const Tensor& pairs, int axis, bool inverse) {
+  const Shape shape = sizes_of(pairs);
+  return apply("fft_columns", {pairs.reshape({element_count(part(shape, 0, axis)), shape[axis], -1, 2})},
+               {{"inverse", inverse}})
+      .reshape(shape);
+}
+
 /// `x` cut, or padded with zeros, to `length` along axis 1.
 Tensor fitted(const Tensor& x, int64_t length) {
   if (x.dim(1).size() >= length) return x.slice(1, {0, length});
@@ -84,10 +92,10 @@ Tensor decompose_fft_rows(const Call& call) {
   if (a == 1) return transform_prime(x, n, inverse);
   // Cooley and Tukey's: as an `a` by `b` matrix, the columns are transformed, turned, and then the rows.
   const int64_t b = n / a;
-  const Tensor columns = transform(x.reshape({-1, a, b, 2}).transpose(1, 2), inverse);
+  const Tensor columns = transform_columns(x.reshape({-1, a, b, 2}), 1, inverse);
   const Tensor turned =
-      times(columns, table(x, {b, a}, [&](int64_t i) { return turn(i / a * (i % a), n, inverse); }));
-  return transform(turned.transpose(1, 2), inverse).transpose(1, 2).reshape(x.shape());
+      times(columns, table(x, {a, b}, [&](int64_t i) { return turn(i / b * (i % b), n, inverse); }));
+  return transform(turned, inverse).transpose(1, 2).reshape(x.shape());
 }
 
 Tensor decompose_rfft_rows(const Call& call) {
@@ -139,23 +147,28 @@ struct Transform {
   }
 
   Tensor decompose(const Call& call) const {
+    const auto scaled = [&](const Tensor& y, int64_t n) {
+      const auto scaling = call->choice<FftScaling>("scaling");
+      return (scaling == FftScaling::none ? y : y * std::pow(n, scaling == FftScaling::size ? -1 : -0.5))
+          .to(call[0]);
+    };
     const Dims shape = points(call);
     const int64_t rank = std::ssize(shape);
     const int axis = normalize_axis(call->integer("axis"), rank);
     const int64_t n = length(call, shape[axis]).size();
+    if (!has_real_side && axis < rank - 1 && shape[axis] == Dim(n))
+      return scaled(transform_columns(widened(call[0]), axis, is_inverse), n);
     const Ints order = joined(sequence(0, axis), sequence(axis + 1, rank), Ints{axis});
     const auto with_pair = [&](bool has_pair) {
       return joined(order, sequence(rank, rank + (has_pair ? 1 : 0)));
     };
     const Tensor rows =
         widened(call[0]).permute(with_pair(takes_pairs())).expand_dims(0).flatten(0, rank - 1);
-    Tensor y = !has_real_side ? transform(fitted(rows, n), is_inverse)
-               : is_inverse   ? apply("irfft_rows", {fitted(rows, n / 2 + 1)}, {{"length", n}})
-                              : apply("rfft_rows", {fitted(rows, n)});
-    const auto scaling = call->choice<FftScaling>("scaling");
-    if (scaling != FftScaling::none) y = y * std::pow(n, scaling == FftScaling::size ? -1 : -0.5);
+    const Tensor y = !has_real_side ? transform(fitted(rows, n), is_inverse)
+                     : is_inverse   ? apply("irfft_rows", {fitted(rows, n / 2 + 1)}, {{"length", n}})
+                                    : apply("rfft_rows", {fitted(rows, n)});
     const Ints moved = with_pair(gives_pairs());
-    return y.to(call[0]).reshape(pick(call.result_type().shape, moved)).permute(inverse_permutation(moved));
+    return scaled(y, n).reshape(pick(call.result_type().shape, moved)).permute(inverse_permutation(moved));
   }
 
   OpDef definition() const {
@@ -212,6 +225,16 @@ OpTable detail::fourier_ops() {
        .infer = same_as_input,
        .decompose = decompose_fft_rows,
        .gradient = [](const Backward& node) { return transform(node.gradient(), !node->flag("inverse")); }},
+      {.name = "fft_columns",
+       .infer = same_as_input,
+       .decompose =
+           [](const Call& call) {
+             return transform(call[0].transpose(1, 2), call->flag("inverse")).transpose(1, 2);
+           },
+       .gradient =
+           [](const Backward& node) {
+             return transform_columns(node.gradient(), 1, !node->flag("inverse"));
+           }},
       {.name = "rfft_rows",
        .infer =
            [](const Call& call) {

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ops/build.hpp"
+#include "ops/scatter.hpp"
 
 namespace plait {
 
@@ -35,10 +36,23 @@ Tensor checked_operand(const Call& call, int64_t length) {
   return checked_index(call[1], -length, length, "index");
 }
 
-Tensor decompose_gather(const Call& call) {
+Tensor gather_rows(const Call& call, const Shape& index_shape) {
   const Shape source = around(call.sizes(0), axis_of(call));
-  const Tensor indices = checked_operand(call, source[1]).reshape({1, call.type(1).size(), 1});
-  return gather_in_range(call[0].reshape(source), indices, 1).reshape(call.result_type().shape);
+  return apply("gather_rows", {call[0].reshape(source), call[1].reshape(index_shape)}, index_check(source[1]))
+      .reshape(call.result_type().shape);
+}
+
+Tensor decompose_gather_along_axis(const Call& call) {
+  const int axis = axis_of(call);
+  Shape unbroadcast = call.sizes(0);
+  unbroadcast[axis] = call.sizes(1)[axis];
+  if (unbroadcast == call.sizes(1)) return gather_rows(call, around(unbroadcast, axis));
+  return gather_in_range(call[0], checked_operand(call, call.sizes(0)[axis]), axis);
+}
+
+Tensor decompose_gather_rows(const Call& call) {
+  if (!call->has("limit")) return gather_in_range(call[0], call[1], 1);
+  return apply("gather_rows", {call[0], checked_operand(call, call->integer("limit"))});
 }
 
 }  // namespace
@@ -86,14 +100,19 @@ OpTable detail::indexing_ops() {
            }},
       {.name = "gather_along_axis",
        .signature = "x, indices; axis: integer",
+       .kernels = {"gather_rows"},
        .infer = infer_along_axis,
-       .decompose =
+       .decompose = decompose_gather_along_axis},
+      {.name = "gather_rows",
+       .takes_strides = true,
+       .infer =
            [](const Call& call) {
-             const int axis = axis_of(call);
-             return gather_in_range(call[0], checked_operand(call, call.sizes(0)[axis]), axis);
-           }},
+             return TensorType{call.dtype(0), {call.sizes(0)[0], call.sizes(1)[1], call.sizes(0)[2]}};
+           },
+       .decompose = decompose_gather_rows},
       {.name = "gather",
        .signature = "x, indices; axis: integer",
+       .kernels = {"gather_rows"},
        .infer =
            [](const Call& call) {
              require(Domain::integer, call.type(1), "the indices");
@@ -102,7 +121,7 @@ OpTable detail::indexing_ops() {
              return TensorType{call.dtype(0),
                                joined(part(shape, 0, axis), call.type(1).shape, part(shape, axis + 1))};
            },
-       .decompose = decompose_gather},
+       .decompose = [](const Call& call) { return gather_rows(call, {1, call.type(1).size(), 1}); }},
       {.name = "one_hot",
        .signature = "indices; depth: integer, dtype: dtype",
        .infer =

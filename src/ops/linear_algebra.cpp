@@ -98,7 +98,7 @@ Tensor attention_weights(const Call& call) {
 Tensor decompose_attention(const Call& call) { return matmul(attention_weights(call).to(call[2]), call[2]); }
 
 Tensors attention_gradient(const Backward& node) {
-  return apply_all("attention_gradient", {node[0], node[1], node[2], node[3], node.gradient()},
+  return apply_all("attention_gradient", {node[0], node[1], node[2], node[3], node.gradient(), node[4]},
                    node.node().attributes);
 }
 

@@ -2,6 +2,7 @@
 #include "plait/ops/scatter.hpp"
 
 #include "ops/build.hpp"
+#include "ops/scatter.hpp"
 
 namespace plait {
 
@@ -26,12 +27,13 @@ Types infer_scatter(const Call& call, const Dims& gathered) {
 /// The shape that the gather named `op` has for the first two operands.
 Dims gathered_shape(const Call& call, std::string_view op) { return find_op(op).infer(call)[0].shape; }
 
-Tensor scatter_rows(const Tensor& base, const Tensor& indices, const Tensor& updates, ScatterMode mode) {
+Tensor scatter_rows(const Tensor& base, const Tensor& indices, const Tensor& updates, ScatterMode mode,
+                    const Attributes& check = {}) {
   if (type_of(updates).size() == 0) return base;
-  if (mode == ScatterMode::subtract) return scatter_rows(base, indices, -updates, ScatterMode::add);
+  if (mode == ScatterMode::subtract) return scatter_rows(base, indices, -updates, ScatterMode::add, check);
   if (mode == ScatterMode::divide)
-    return base / scatter_rows(full_like(base, 1), indices, updates, ScatterMode::multiply);
-  return apply("scatter_rows", {base, indices, updates}, {{"mode", static_cast<int64_t>(mode)}});
+    return base / scatter_rows(full_like(base, 1), indices, updates, ScatterMode::multiply, check);
+  return apply("scatter_rows", {base, indices, updates}, check.with("mode", static_cast<int64_t>(mode)));
 }
 
 /// The lengths before, along and after the axes from `first` up to `last`.
@@ -41,10 +43,13 @@ Shape grouped(const Shape& shape, int64_t first, int64_t last) {
 }
 
 /// Scatters along the axes from `first` up to `last`, taken as one.
-Tensor scatter_along(const Call& call, int64_t first, int64_t last, const Tensor& indices) {
+Tensor scatter_along(const Call& call, int64_t first, int64_t last, const Tensor& indices,
+                     bool is_checked = false) {
   const Shape rows = grouped(call.sizes(0), first, last);
   const Tensor updates = call[2].reshape({rows[0], indices.dim(1), rows[2]});
-  return scatter_rows(call[0].reshape(rows), indices, updates, mode_of(call)).reshape(call[0].shape());
+  return scatter_rows(call[0].reshape(rows), indices, updates, mode_of(call),
+                      is_checked ? Attributes() : index_check(rows[1]))
+      .reshape(call[0].shape());
 }
 
 Tensor checked_along(const Call& call, const Tensor& indices, int64_t axis) {
@@ -54,8 +59,7 @@ Tensor checked_along(const Call& call, const Tensor& indices, int64_t axis) {
 
 Tensor decompose_scatter(const Call& call) {
   const int axis = axis_of(call);
-  return scatter_along(call, axis, axis + 1,
-                       checked_along(call, call[1], axis).reshape({1, call.type(1).size(), 1}));
+  return scatter_along(call, axis, axis + 1, call[1].reshape({1, call.type(1).size(), 1}));
 }
 
 Types infer_scatter_along_axis(const Call& call) {
@@ -69,7 +73,7 @@ Types infer_scatter_along_axis(const Call& call) {
 
 Tensor decompose_scatter_along_axis(const Call& call) {
   const int axis = axis_of(call);
-  const Tensor indices = checked_along(call, call[1], axis).broadcast_to(call[2].shape());
+  const Tensor indices = call[1].broadcast_to(call[2].shape());
   return scatter_along(call, axis, axis + 1, indices.reshape(grouped(call.sizes(2), axis, axis + 1)));
 }
 
@@ -108,7 +112,7 @@ Tensor flat_positions(const Call& call) {
 Tensor decompose_gather_nd(const Call& call) {
   const Tensor rows =
       call[0].reshape(grouped(call.sizes(0), call->integer("batch_rank"), coordinates_end(call)));
-  return gather_in_range(rows, flat_positions(call), 1).reshape(call.result_type().shape);
+  return apply("gather_rows", {rows, flat_positions(call)}).reshape(call.result_type().shape);
 }
 
 /// For each of `length` targets, the position of its last entry in `sorted`, or -1. Both run along axis 1.
@@ -144,6 +148,7 @@ Tensor combine_by_sorting(const Call& call, Combine combine) {
 Tensor decompose_scatter_rows(const Call& call) {
   const ScatterMode mode = mode_of(call);
   const Tensor indices = call[1];
+  if (call->has("limit")) return scatter_rows(call[0], checked_along(call, indices, 1), call[2], mode);
   if (mode == ScatterMode::add && is_floating(call.dtype(0)))
     return scatter_add(widened(call[0]), indices.broadcast_to(call[2].shape()), widened(call[2]), 1)
         .to(call[0]);
@@ -183,10 +188,11 @@ OpTable detail::scatter_ops() {
        .decompose =
            [](const Call& call) {
              return scatter_along(call, call->integer("batch_rank"), coordinates_end(call),
-                                  flat_positions(call));
+                                  flat_positions(call), true);
            }},
       {.name = "gather_nd",
        .signature = "x, indices; batch_rank: integer",
+       .kernels = {"gather_rows"},
        .infer = infer_gather_nd,
        .decompose = decompose_gather_nd},
       {.name = "scatter_rows",

@@ -134,6 +134,13 @@ def test_axes_lengths_and_scalings(device):
         assert_near(result, wanted)
 
 
+def test_two_axes(device):
+    z = complexes(2, 30, 21)
+    forward, back = evaluate(lambda z: [f(z, axes=[1, 2]) for f in (plait.fft, plait.ifft)], [z], device)
+    assert_near(forward, np.fft.fft2(z.astype("c16")))
+    assert_near(back, np.fft.ifft2(z.astype("c16")))
+
+
 def test_a_nan_stays_in_its_row(device):
     x = random((20, 16))
     x[3, 5] = np.nan

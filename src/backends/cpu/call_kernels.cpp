@@ -27,7 +27,13 @@ std::unique_ptr<Task> make_reinterpret_task(const CallStep& step, int /*threads*
 
 bool has_elements(const Call& call) { return call.type(0).size() != 0; }
 
+/// A small gather is better fused with what reads it.
+bool accepts_gather(const Call& call) {
+  return has_elements(call) && call.dtype(1) == i64 && call.result_type().size() >= 1 << 14;
+}
+
 bool accepts_scatter(const Call& call) {
+  if (!has_elements(call) || call.dtype(1) != i64) return false;
   return call->choice<ScatterMode>("mode") == ScatterMode::set ||
          contains(std::array{f32, f64, i32, i64}, call.dtype(0));
 }
@@ -37,7 +43,9 @@ bool accepts_scatter(const Call& call) {
 const CallKernel* find_call_kernel(std::string_view operation) {
   static constexpr auto kernels = std::to_array<CallKernel>({
       {"eliminate", has_elements, make_eliminate_task},
+      {"fft_columns", accepts_fft, make_fft_task},
       {"fft_rows", accepts_fft, make_fft_task},
+      {"gather_rows", accepts_gather, make_gather_task},
       {"irfft_rows", accepts_fft, make_fft_task},
       {"reinterpret", has_elements, make_reinterpret_task},
       {"resample", [](const Call& call) { return size_of(call.dtype(0)) == 4; }, make_resample_task},

@@ -19,6 +19,7 @@ const CallKernel* find_call_kernel(std::string_view operation);
 bool accepts_fft(const Call& call);
 std::unique_ptr<Task> make_fft_task(const CallStep& step, int threads);
 std::unique_ptr<Task> make_eliminate_task(const CallStep& step, int threads);
+std::unique_ptr<Task> make_gather_task(const CallStep& step, int threads);
 std::unique_ptr<Task> make_resample_task(const CallStep& step, int threads);
 
 }  // namespace plait::detail::cpu

@@ -147,7 +147,57 @@ class FftTask final : public Task {
   std::size_t source_ = 0, target_ = 0;
 };
 
+/// Neighbouring columns fill the lanes, so nothing is transposed.
+class ColumnsTask final : public Task {
+ public:
+  ColumnsTask(const CallStep& step, int threads)
+      : step_(step),
+        n_(step.inputs[0].window.shape[1]),
+        columns_(step.inputs[0].window.shape[2]),
+        library_(n_, step.attributes.flag("inverse")) {
+    choose_threads(threads, static_cast<double>(step.inputs[0].window.size()) * 20 / lanes);
+    reserve_for_each_thread(2 * n_ * sizeof(Points));
+  }
+
+  void run(const Frame& frame) const override {
+    const int64_t bands = ceil_div(columns_, lanes);
+    parallel_for(threads(), step_.inputs[0].window.shape[0] * bands, [&](int64_t task, int thread) {
+      transform_band(frame, thread_scratch<Points>(frame, thread), task / bands, task % bands * lanes);
+    });
+  }
+
+ private:
+  HWY_NOINLINE void transform_band(const Frame& frame, Points* source, int64_t outer, int64_t first) const {
+    const int64_t start = 2 * (outer * n_ * columns_ + first),
+                  floats = 2 * std::min<int64_t>(lanes, columns_ - first);
+    Points* target = source + n_;
+    // The last band may be narrower, so each row goes through a whole one.
+    std::array<float, std::size_t{2} * lanes> row = {};
+    const auto copy = [&](const float* from, float* to) {
+      floats == std::ssize(row) ? std::copy_n(from, row.size(), to) : std::copy_n(from, floats, to);
+    };
+    for (int64_t k = 0; k < n_; ++k) {
+      Vector re, im;
+      copy(frame.at<const float>(step_.inputs[0]) + start + 2 * k * columns_, row.data());
+      hn::LoadInterleaved2(Floats(), row.data(), re, im);
+      store(re, reinterpret_cast<float*>(&source[k].re));
+      store(im, reinterpret_cast<float*>(&source[k].im));
+    }
+    library_.transform(source, target);
+    for (int64_t k = 0; k < n_; ++k) {
+      const auto* parts = reinterpret_cast<const float*>(target + k);
+      hn::StoreInterleaved2(load(parts), load(parts + lanes), Floats(), row.data());
+      copy(row.data(), frame.at<float>(step_.outputs[0]) + start + 2 * k * columns_);
+    }
+  }
+
+  const CallStep& step_;
+  int64_t n_, columns_;
+  kiss::kissfft<float> library_;
+};
+
 std::unique_ptr<Task> make_vector_fft(const CallStep& step, int threads) {
+  if (step.op->name == "fft_columns") return std::make_unique<ColumnsTask>(step, threads);
   return std::make_unique<FftTask>(step, threads);
 }
 
@@ -158,8 +208,11 @@ HWY_AFTER_NAMESPACE();
 namespace plait::detail::cpu {
 
 bool accepts_fft(const Call& call) {
-  const int64_t rows = call.sizes(0)[0];
-  const int64_t floats = std::min(call.type(0).size(), call.result_type().size()) / rows;
+  const bool is_columns = call.node().is("fft_columns");
+  const int64_t rows = call.sizes(0)[is_columns ? 2 : 0];
+  const int64_t floats =
+      is_columns ? 2 * call.sizes(0)[1] : std::min(call.type(0).size(), call.result_type().size()) / rows;
+  if (is_columns && rows < 8) return false;
   // A long transform of few rows is better cut into many short ones, which fill the lanes.
   if (call.dtype(0) != f32 || floats % 2 != 0 || floats < 4 || floats / 2 > (rows < 8 ? 1024 : 16384))
     return false;

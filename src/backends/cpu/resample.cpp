@@ -62,6 +62,14 @@ class ResampleTask final : public Task {
         return sum;
       };
       int64_t i = 0;
+      if (taps == 2) {
+        const float *a = x + operands.indices[output] * inner,
+                    *b = x + operands.indices[outputs + output] * inner;
+        const Vector for_a = splat(operands.weights[output]),
+                     for_b = splat(operands.weights[outputs + output]);
+        for (; i + lanes <= inner; i += lanes)
+          store(hn::MulAdd(load(b + i), for_b, load(a + i) * for_a), operands.result + row * inner + i);
+      }
       for (; i + lanes <= inner; i += lanes)
         store(mixed([&](const float* from) { return load(from + i); }), operands.result + row * inner + i);
       if (const Partial rest(inner - i); i < inner)

@@ -1,7 +1,7 @@
-// "scatter_add" and "scatter_rows".
+// "scatter_add", "scatter_rows" and "gather_rows".
 #include "plait/ops/scatter.hpp"
 
-#include "backends/cpu/task.hpp"
+#include "backends/cpu/call_kernels.hpp"
 #include "ir/scalar_math.hpp"
 
 namespace plait::detail::cpu {
@@ -22,6 +22,31 @@ struct Rows {
   }
 };
 
+/// Brings an index into an axis of `length`, failing the run and giving 0 for one that is out of range.
+struct IndexChecker {
+  int64_t length;
+  int check;
+  Fault* fault;
+
+  int64_t operator()(int64_t index) const {
+    if (static_cast<std::uint64_t>(index) < static_cast<std::uint64_t>(length)) [[likely]]
+      return index;
+    if (index < 0 && index >= -length) return index + length;
+    fault->report(check, index);
+    return 0;
+  }
+};
+
+/// Rows that lie anywhere are fetched this many bytes ahead, since the hardware cannot foresee them.
+constexpr int64_t bytes_ahead = 2048;
+
+template <class T>
+void prefetch_run(const T* first, int64_t count) {
+  const int64_t bytes = std::min<int64_t>(count * sizeof(T), bytes_ahead);
+  for (int64_t at = 0; at < bytes; at += 64)
+    __builtin_prefetch(reinterpret_cast<const std::byte*>(first) + at);
+}
+
 /// `copy` replaces the element.
 template <ScalarOp op, class T>
 T combined(T element, T update) {
@@ -40,56 +65,122 @@ void combine_run(T* __restrict elements, const T* __restrict updates, int64_t st
   }
 }
 
-/// Threads share out the axes around the scattered one, so the updates of each element keep their order.
-template <ScalarOp op, class T>
-class ScatterTask final : public Task {
+template <class T>
+class GatherTask final : public Task {
  public:
-  ScatterTask(const CallStep& step, int threads) : step_(step) {
-    choose_threads(threads,
-                   static_cast<double>(step.outputs[0].window.size() + step.inputs[2].window.size()));
-    const Shape& shape = step.outputs[0].window.shape;
-    width_ = round_up(ceil_div(shape[2], ceil_div(this->threads(), shape[0])), 16);
+  GatherTask(const CallStep& step, int threads) : step_(step) {
+    choose_threads(threads, static_cast<double>(step.outputs[0].window.size()) / 2);
   }
 
   void run(const Frame& frame) const override {
     const Shape& shape = step_.outputs[0].window.shape;
-    const int64_t length = shape[1], inner = shape[2], count = step_.inputs[2].window.shape[1];
-    const int64_t parts = ceil_div(inner, width_);
-    const Rows<T> base(frame, step_.inputs[0]), updates(frame, step_.inputs[2]);
-    const Rows<int64_t> indices(frame, step_.inputs[1]);
-    parallel_for(threads(), shape[0] * parts, [&](int64_t task, int) {
-      const int64_t outer = task / parts;
-      const int64_t first = task % parts * width_;
-      const int64_t width = std::min(width_, inner - first);
-      T* result = frame.at<T>(step_.outputs[0]) + outer * length * inner + first;
-      if (inner == 1) {
-        combine_run<ScalarOp::copy>(result, base.at(outer, 0, 0), base.strides[1], length);
-        for (int64_t row = 0; row < count; ++row) {
-          T& element = result[*indices.at(outer, row, 0)];
-          element = combined<op>(element, *updates.at(outer, row, 0));
-        }
-        return;
-      }
-      for (int64_t row = 0; row < length; ++row)
-        combine_run<ScalarOp::copy>(result + row * inner, base.at(outer, row, first), base.strides[2], width);
-      for (int64_t row = 0; row < count; ++row) {
-        const int64_t* index = indices.at(outer, row, first);
-        const T* update = updates.at(outer, row, first);
-        if (indices.strides[2] == 0) {
-          combine_run<op>(result + *index * inner, update, updates.strides[2], width);
-          continue;
-        }
-        for (int64_t i = 0; i < width; ++i) {
-          T& element = result[index[i * indices.strides[2]] * inner + i];
-          element = combined<op>(element, update[i * updates.strides[2]]);
-        }
-      }
+    const int64_t count = shape[1], inner = shape[2];
+    const int64_t band = ceil_div(16384, inner), bands = ceil_div(count, band);
+    parallel_for(threads(), shape[0] * bands, [&](int64_t task, int) {
+      const int64_t outer = task / bands, first = task % bands * band;
+      gather(frame, outer, first, std::min(first + band, count), inner,
+             frame.at<T>(step_.outputs[0]) + outer * count * inner);
     });
   }
 
  private:
+  void gather(const Frame& frame, int64_t outer, int64_t first, int64_t end, int64_t inner,
+              T* __restrict result) const {
+    const Rows<T> source(frame, step_.inputs[0]);
+    const Rows<int64_t> indices(frame, step_.inputs[1]);
+    const IndexChecker checked{step_.inputs[0].window.shape[1], step_.check, frame.fault};
+    const auto element = [&](int64_t row, int64_t column) {
+      return source.at(outer, checked(*indices.at(outer, row, column)), column);
+    };
+    if (inner == 1) {
+      for (int64_t row = first; row < end; ++row) result[row] = *element(row, 0);
+      return;
+    }
+    const int64_t ahead = ceil_div(bytes_ahead, inner * sizeof(T));
+    for (int64_t row = first; row < end; ++row) {
+      if (indices.strides[2] != 0) {
+        for (int64_t i = 0; i < inner; ++i) result[row * inner + i] = *element(row, i);
+        continue;
+      }
+      if (row + ahead < end) prefetch_run(element(row + ahead, 0), inner);
+      combine_run<ScalarOp::copy>(result + row * inner, element(row, 0), source.strides[2], inner);
+    }
+  }
+
   const CallStep& step_;
-  int64_t width_ = 0;
+};
+
+/// Each element of the result belongs to one thread, so its updates keep their order.
+template <ScalarOp op, class T>
+class ScatterTask final : public Task {
+ public:
+  ScatterTask(const CallStep& step, int threads) : step_(step), shape_(step.outputs[0].window.shape) {
+    choose_threads(threads,
+                   static_cast<double>(step.outputs[0].window.size() + step.inputs[2].window.size()));
+    const Window& indices = step.inputs[1].window;
+    moves_rows_ = shape_[2] > 1 && (indices.shape[2] == 1 || indices.strides[2] == 0);
+    // Whole rows are shared out by their target, and single elements by their column.
+    part_ = ceil_div(shape_[moves_rows_ ? 1 : 2], ceil_div(this->threads(), shape_[0]));
+    if (!moves_rows_) part_ = round_up(part_, 16);
+  }
+
+  void run(const Frame& frame) const override {
+    const int64_t shared = shape_[moves_rows_ ? 1 : 2], parts = ceil_div(shared, part_);
+    parallel_for(threads(), shape_[0] * parts, [&](int64_t task, int) {
+      const int64_t outer = task / parts, first = task % parts * part_, end = std::min(first + part_, shared);
+      T* result = frame.at<T>(step_.outputs[0]) + outer * shape_[1] * shape_[2];
+      moves_rows_ ? scatter_rows(frame, outer, first, end, result)
+                  : scatter_elements(frame, outer, first, end, result);
+    });
+  }
+
+ private:
+  void scatter_rows(const Frame& frame, int64_t outer, int64_t first, int64_t end, T* result) const {
+    const int64_t inner = shape_[2], count = step_.inputs[2].window.shape[1],
+                  ahead = 2 * ceil_div(bytes_ahead, inner * sizeof(T));
+    const Rows<T> base(frame, step_.inputs[0]), updates(frame, step_.inputs[2]);
+    const Rows<int64_t> indices(frame, step_.inputs[1]);
+    const IndexChecker checked{shape_[1], step_.check, frame.fault};
+    for (int64_t row = first; row < end; ++row)
+      combine_run<ScalarOp::copy>(result + row * inner, base.at(outer, row, 0), base.strides[2], inner);
+    for (int64_t row = 0; row < count; ++row) {
+      const int64_t later = std::min(row + ahead, count - 1);
+      if (const int64_t target = checked(*indices.at(outer, later, 0)); target >= first && target < end) {
+        prefetch_run(updates.at(outer, later, 0), inner);
+        prefetch_run(result + target * inner, inner);
+      }
+      if (const int64_t target = checked(*indices.at(outer, row, 0)); target >= first && target < end)
+        combine_run<op>(result + target * inner, updates.at(outer, row, 0), updates.strides[2], inner);
+    }
+  }
+
+  void scatter_elements(const Frame& frame, int64_t outer, int64_t first, int64_t end,
+                        T* __restrict result) const {
+    const int64_t length = shape_[1], inner = shape_[2], count = step_.inputs[2].window.shape[1];
+    const Rows<T> base(frame, step_.inputs[0]), updates(frame, step_.inputs[2]);
+    const Rows<int64_t> indices(frame, step_.inputs[1]);
+    const IndexChecker checked{length, step_.check, frame.fault};
+    const auto land = [&](int64_t row, int64_t column, int64_t stride) {
+      T& element = result[checked(*indices.at(outer, row, column)) * stride + column];
+      element = combined<op>(element, *updates.at(outer, row, column));
+    };
+    if (inner == 1) {
+      combine_run<ScalarOp::copy>(result, base.at(outer, 0, 0), base.strides[1], length);
+      for (int64_t row = 0; row < count; ++row) land(row, 0, 1);
+      return;
+    }
+    for (int64_t row = 0; row < length; ++row)
+      combine_run<ScalarOp::copy>(result + row * inner + first, base.at(outer, row, first), base.strides[2],
+                                  end - first);
+    for (int64_t row = 0; row < count; ++row) {
+      for (int64_t column = first; column < end; ++column) land(row, column, inner);
+    }
+  }
+
+  const CallStep& step_;
+  const Shape& shape_;
+  bool moves_rows_ = false;
+  int64_t part_ = 0;
 };
 
 template <ScalarOp op>
@@ -102,20 +193,29 @@ std::unique_ptr<Task> make_combining(const CallStep& step, int threads) {
   }
 }
 
-std::unique_ptr<Task> make_setting(const CallStep& step, int threads) {
+template <class T>
+using SetTask = ScatterTask<ScalarOp::copy, T>;
+
+/// For a task that only moves elements.
+template <template <class> class Mover>
+std::unique_ptr<Task> make_by_size(const CallStep& step, int threads) {
   switch (size_of(step.outputs[0].dtype)) {
-    case 1: return std::make_unique<ScatterTask<ScalarOp::copy, std::uint8_t>>(step, threads);
-    case 2: return std::make_unique<ScatterTask<ScalarOp::copy, std::uint16_t>>(step, threads);
-    case 4: return std::make_unique<ScatterTask<ScalarOp::copy, std::uint32_t>>(step, threads);
-    default: return std::make_unique<ScatterTask<ScalarOp::copy, std::uint64_t>>(step, threads);
+    case 1: return std::make_unique<Mover<std::uint8_t>>(step, threads);
+    case 2: return std::make_unique<Mover<std::uint16_t>>(step, threads);
+    case 4: return std::make_unique<Mover<std::uint32_t>>(step, threads);
+    default: return std::make_unique<Mover<std::uint64_t>>(step, threads);
   }
 }
 
 }  // namespace
 
+std::unique_ptr<Task> make_gather_task(const CallStep& step, int threads) {
+  return make_by_size<GatherTask>(step, threads);
+}
+
 std::unique_ptr<Task> make_scatter_task(const CallStep& step, int threads) {
   switch (step.attributes.has("mode") ? step.attributes.choice<ScatterMode>("mode") : ScatterMode::add) {
-    case ScatterMode::set: return make_setting(step, threads);
+    case ScatterMode::set: return make_by_size<SetTask>(step, threads);
     case ScatterMode::multiply: return make_combining<ScalarOp::multiply>(step, threads);
     case ScatterMode::min: return make_combining<ScalarOp::minimum>(step, threads);
     case ScatterMode::max: return make_combining<ScalarOp::maximum>(step, threads);

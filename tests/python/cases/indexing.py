@@ -92,6 +92,29 @@ def scatters():
     )
 
 
+def large():
+    """Enough elements for the hand-written kernels, and for several threads."""
+    for axis in range(3):
+        yield Case(
+            f"gather-large-{axis}",
+            lambda x, rows, each, axis=axis: [
+                plait.gather(x, rows, axis),
+                plait.gather_along_axis(x, each, axis),
+            ],
+            lambda x, rows, each, axis=axis: [x.take(rows, axis), np.take_along_axis(x, each, axis)],
+            [(30, 31, 33), indices(30, 40), indices(30, 30, 31, 33)],
+            ("float32", "uint8", "int64"),
+        )
+    yield Case(
+        "scatter-large",
+        lambda x, i, updates: [plait.scatter(x, i, updates, mode=mode) for mode in ("set", "add", "max")],
+        lambda x, i, updates: [scattered(mode, x, i, updates) for mode in ("set", "add", "max")],
+        [(301, 70), indices(301, 900), (900, 70)],
+        ("float32", "int32"),
+        (),
+    )
+
+
 def blocks(x):
     """`[N,C,H,W]` as `[N,C,H/2,2,W/3,3]`."""
     return x.reshape(2, 5, 2, 2, 3, 3)
@@ -132,4 +155,5 @@ def rearrangements():
 
 def cases():
     yield from scatters()
+    yield from large()
     yield from rearrangements()
