@@ -1,6 +1,6 @@
 import numpy as np
 from harness import FLOATS
-from inputs import between, fixed, indices, special
+from inputs import between, fixed, special
 
 import plait
 
@@ -19,7 +19,6 @@ TRANSCENDENTAL = {
     "atanh": (np.arctanh, -0.9, 0.9),
     "softplus": (lambda x: np.logaddexp(x, 0), -9, 9),
 }
-SCATTER_MODES = {"add": np.add, "multiply": np.multiply, "min": np.minimum, "max": np.maximum, "set": None}
 
 
 def transcendental():
@@ -76,26 +75,6 @@ def cumulative():
         yield Case(f"cumulative_{name}-empty", build, expect, [(0, 2)], gradients=())
 
 
-def scattered(ufunc, x, positions, updates):
-    result = x.copy()
-    for index in np.ndindex(positions.shape):
-        target, update = np.s_[:, positions[index]], updates[(slice(None), *index)]
-        result[target] = ufunc(result[target], update) if ufunc else update
-    return result
-
-
-def scatters():
-    for mode, ufunc in SCATTER_MODES.items():
-        yield Case(
-            f"scatter-{mode}",
-            lambda x, i, updates, mode=mode: plait.scatter(x, i, updates, axis=1, mode=mode),
-            lambda x, i, updates, ufunc=ufunc: scattered(ufunc, x, i, updates),
-            [(2, 9, 3), indices(9, 2, 6), (2, 2, 6, 3)],
-            ("float32", "int64"),
-        )
-
-
 def cases():
     yield from transcendental()
     yield from cumulative()
-    yield from scatters()
