@@ -5,6 +5,7 @@
 #include <cstring>
 #include <unordered_set>
 
+#include "compiler/control_flow.hpp"
 #include "ops/build.hpp"
 #include "plait/diagnostics.hpp"
 #include "runtime/executable_state.hpp"
@@ -65,9 +66,11 @@ class Comparison {
     tolerance_ = options.tolerance.value_or(usual_tolerance(nodes_));
     for (Node* node : nodes_) {
       if (node->is("write")) written_[variable_behind(node->inputs[0]).origin->name] = node;
-      for (const int input : node->op->state_inputs) {
+      for (int input = 0; *options_.training && input < std::ssize(node->inputs); ++input) {
         const Node& state = *node->inputs[input].node;
-        if (*options_.training && state.variable) written_[state.origin->name] = node;
+        // A body may advance any state that it captures.
+        if (state.variable && (contains(node->op->state_inputs, input) || is_control_flow(*node)))
+          written_[state.origin->name] = node;
       }
     }
   }
@@ -113,6 +116,8 @@ class Comparison {
 
   std::optional<Difference> differ(const Node& node, const Array& on_device, const Array& expected) const {
     const Array actual = on_device.to(Device());
+    if (actual.shape() != expected.shape())  // A length may depend on the data.
+      return Difference{node.origin->operation, node.origin->name, node.origin->site, INFINITY, actual, expected};
     const std::size_t bytes = actual.descriptor().byte_size();
     if (bytes == 0 || std::memcmp(actual.data(), expected.data(), bytes) == 0) return std::nullopt;
     const double error = relative_error(actual, expected);

@@ -330,6 +330,13 @@ def test_a_loop_can_carry_a_random_state(device):
     assert_close(traced, written_out)
 
 
+def test_a_comparison_leaves_the_state_of_a_body_alone(fused_device):
+    outputs, feeds = trace(lambda x: plait.for_loop(2, [x], lambda i, s: plait.dropout(s[0], 0.5)), [X])
+    executable = compile_for(fused_device, [plait.non_zero(outputs[0])], training=True)
+    assert plait.compare_with_reference(executable, feeds) is None
+    assert executable.graph.tensor("random_state").value().numpy().tolist() == [0, 0]
+
+
 def test_a_profile_times_a_loop_as_one_step(device):
     outputs, feeds = trace(lambda x, w: counted(plait, x, w), [X, W])
     steps = plait.profile(compile_for(device, outputs), feeds, runs=2)
