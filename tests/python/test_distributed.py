@@ -86,6 +86,22 @@ def test_the_manuals_example(tmp_path, monkeypatch):
 
 
 @on_cpu
+def test_a_program_may_start_and_finish_mpi_itself(tmp_path):
+    (script := tmp_path / "host.py").write_text(f"""
+import ctypes, sys, pytest, plait
+mpi = ctypes.CDLL("libmpi.so.40", ctypes.RTLD_GLOBAL)
+mpi.MPI_Init(None, None)
+sys.path.append({str(PROGRAMS.parent)!r})
+import rank_programs
+rank_programs.training("cpu")
+mpi.MPI_Finalize()
+with pytest.raises(plait.Error, match="has called MPI_Finalize"):
+    plait.distributed.barrier()
+""")
+    assert_passes(launch(2, program=script))
+
+
+@on_cpu
 def test_mistakes_fail_every_rank_and_change_nothing():
     assert_passes(launch(2, "mistakes"))
 
