@@ -83,7 +83,7 @@ def parse_arguments() -> argparse.Namespace:
             weights="random" if row.weights and options.random_weights else row.weights,
         )
         for row in rows
-        if re.search(options.rows, row.name)
+        if re.search(options.rows, row.name) and not (row.kind == "gpt2" and options.random_weights)
     ]
     if not options.rows:
         parser.error("no row matches: see --list")
@@ -192,7 +192,7 @@ def print_plans(options: argparse.Namespace) -> None:
 
     device = "cuda:sm_90" if options.device == "cuda" and len(plait.devices()) == 1 else options.device
     models.fetch(options.rows)
-    for row in options.rows:
+    for row in (row for row in options.rows if row.kind != "gpt2"):
         builder, executable = compile_row(row, make_data(row), options.threads, device)
         shapes = {name: array.shape for name, array in builder.feeds.items()}
         print(f"{row.title}\n{executable.specialize(shapes)}")

@@ -88,6 +88,23 @@ OPERATIONS = {
             *operands, scale=scale, is_causal=True
         ),
     ),
+    "sort": Operation(lambda p, x: (p.sort(x), p.argsort(x)), lambda t, x: t.sort(x, stable=True)),
+    "cumulative_sum": Operation(lambda p, x: p.cumulative_sum(x, -1), lambda _, x: x.cumsum(-1)),
+    "scatter_add": Operation(
+        lambda p, x, indices, updates: p.scatter(x, indices, updates, mode="add"),
+        lambda _, x, indices, updates: x.index_add(0, indices, updates),
+    ),
+    "bilinear_resize": Operation(
+        lambda p, x, scale, layout=None: p.resize_by(x, [scale], layout=layout),
+        lambda t, x, scale: t.nn.functional.interpolate(x, scale_factor=scale, mode="bilinear"),
+    ),
+    "real_fft": Operation(lambda p, x: p.rfft(x), lambda t, x: t.fft.rfft(x)),
+    "transposed_convolution": Operation(
+        lambda p, x, w, b, stride, **options: p.convolution_transpose(
+            x, w, bias=b, strides=stride, **options
+        ),
+        lambda t, x, w, b, stride, padding: t.conv_transpose2d(x, w, b, stride, padding),
+    ),
     # The operands are [batch, heads, length, width].
     "attention": Operation(
         lambda _, q, k, v, scale: (q @ k.transpose(2, 3) * scale).softmax() @ v,

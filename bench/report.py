@@ -67,8 +67,12 @@ def introduction(run: Record) -> str:
 
 
 def headline_rows(run: Record) -> list[Record]:
-    """Rows without a target are for information, and do not count toward the mean."""
-    return [row for row in run["rows"] if row["ratio"] and (row["target"] or run["is_sweep"])]
+    """The others are for information, and do not count toward the mean."""
+    return [
+        row
+        for row in run["rows"]
+        if row["ratio"] and ((row["target"] and row["is_headline"]) or run["is_sweep"])
+    ]
 
 
 def summary(run: Record) -> str:
@@ -78,7 +82,7 @@ def summary(run: Record) -> str:
     if run["is_sweep"]:
         cliffs = sum(ratio < CLIFF for ratio in ratios)
         return f"{cliffs} of {len(ratios)} cases are below {CLIFF}x. The geometric mean is {mean}."
-    return f"The geometric mean of the {len(ratios)} rows that have a target is {mean}."
+    return f"The geometric mean of the {len(ratios)} headline rows is {mean}."
 
 
 def memory_notes(run: Record) -> list[str]:

@@ -30,6 +30,7 @@ TITLES = {
     "mlp": "training step, MLP 784-{h}-10, batch {n}",
     "cnn": "training step, CNN, batch {n}",
     "minilm": "MiniLM-L6, {n}x{t} tokens",
+    "gpt2": "distilgpt2, {t} steps of decoding, int8 weights",
     "resnet": "ResNet-50, batch {n}",
 }
 FRESH_TITLES = {"cpu": "load to first result, new process", "cuda": "first result, empty kernel cache"}
@@ -53,6 +54,10 @@ class Row:
     operation: str = ""
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
+    # Whether it counts toward the geometric mean and the chart.
+    is_headline: bool = True
+    # Whether an engine may have an operation's "x" and its result in either layout.
+    allows_channels_last: bool = False
     # Whether an operation also gives the gradients of its operands, all fed, with its result as the seed.
     with_gradients: bool = False
 
@@ -74,7 +79,7 @@ class Row:
     @property
     def tolerance(self) -> float:
         """How far two engines may differ, relative to a result's largest magnitude."""
-        if self.dtype == "float16":
+        if self.dtype == "float16" or self.kind == "gpt2":
             return 2e-2
         # cuDNN's GRU rounds its operands to TF32.
         return 5e-3 if self.device == "cuda" and self.kind.startswith("gru") else 2e-4
@@ -93,6 +98,25 @@ def model(
     name: str, target: float | None, dtype: str = "float32", is_fresh: bool = False, **sizes: int
 ) -> Row:
     return Row(name, name.split("-")[0], sizes, target, dtype, weights="published", is_fresh=is_fresh)
+
+
+def single_operations(scale: int) -> list[Row]:
+    """Compared with PyTorch alone."""
+    table, picks = (30000, 256), (2048 * scale,)
+    upsampling = {"x": (scale, 128, 32, 32), "weight": (128, 64, 4, 4), "bias": (64,)}
+    rows = [
+        operation("sort", {"x": (64 * scale, 4096)}),
+        operation("cumulative_sum", {"x": (256 * scale, 4096)}),
+        replace(operation("embedding", {"table": table, "indices": picks}), name="gather"),
+        operation("scatter_add", {"table": table, "indices": picks, "updates": (*picks, table[1])}),
+        operation("bilinear_resize", {"x": (scale, 32, 96, 96)}, scale=2),
+        operation("real_fft", {"x": (256 * scale, 4096)}),
+        operation("transposed_convolution", upsampling, stride=2, padding=1),
+    ]
+    return [
+        replace(row, target=0.9, is_headline=False, allows_channels_last=len(row.shapes.get("x", ())) == 4)
+        for row in rows
+    ]
 
 
 # So little work that its time is the overhead of a run.
@@ -121,6 +145,8 @@ CPU_ROWS = [
     model("resnet", 1.15, n=1),
     model("minilm-load", 3.0, is_fresh=True, n=1, t=128),
     model("resnet-load", None, is_fresh=True, n=1),
+    *single_operations(4),
+    Row("gpt2-int8", "gpt2", {"t": 16}, 2.0, is_headline=False),
     TINY,
 ]
 GPU_ROWS = [
@@ -144,6 +170,7 @@ GPU_ROWS = [
     model("resnet-1", 1.0, "float16", n=1),
     model("resnet-64", 1.0, "float16", n=64),
     model("minilm-first", 5.0, "float16", is_fresh=True, n=1, t=128),
+    *single_operations(32),
 ]
 ROWS = {"cpu": CPU_ROWS, "cuda": [replace(row, device="cuda") for row in GPU_ROWS]}
 
@@ -218,6 +245,8 @@ def make_data(row: Row) -> Data:
             if "indices" in data:
                 data["indices"] = rng.integers(0, len(data["table"]), row.shapes["indices"])
             return data
+        case "gpt2":
+            return {"tokens": rng.integers(0, 50000, row["t"])}
     raise ValueError(row.kind)
 
 
@@ -236,6 +265,7 @@ def comparable(row: Row, data: Data, results: list[NDArray[Any]]) -> list[NDArra
             results[0],
             np.unpackbits(data["codes"][results[1]] ^ data["queries"][:, None], -1).sum(-1),
         ]
+    results = [np.stack([r.real, r.imag]) if r.dtype.kind == "c" else r for r in results]
     return [result.ravel()[:: result.size // 100_000 | 1].astype(np.float64) for result in results]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 ENGINES = {
-    "cpu": ["plait", "torch", "torch_compile", "jax", "onnxruntime", "openvino", "faiss"],
+    "cpu": ["plait", "torch", "torch_compile", "jax", "onnxruntime", "openvino", "faiss", "plait_f32"],
     "cuda": ["plait", "torch", "torch_compile", "jax"],
 }
 SWEEP_ENGINES = {"cpu": ["plait", "onnxruntime", "faiss"], "cuda": ["plait", "torch"]}

@@ -195,5 +195,5 @@ def describe(device: str) -> str:
 def modes(row: Row, data: Data, threads: int) -> Modes:
     # XLA starts a thread for each core that the process may use, which is `threads`. On the CPU, searching by
     # matmul takes many times as long as FAISS.
-    if not row.operation and (row.kind != "hamming" or row.device == "cuda"):
+    if row.kind not in ("operation", "gpt2") and (row.kind != "hamming" or row.device == "cuda"):
         yield "jit", partial(globals()[row.kind], row, data)

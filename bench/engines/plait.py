@@ -1,6 +1,7 @@
 """Plait, through a binding. Weights are constants, or variables where they are trained."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -132,7 +133,7 @@ def operation(b: Builder) -> list[Tensor]:
     operands = [b.constant(name) if name in constants else b.input(name) for name in b.data]
     result = OPERATIONS[b.row.operation].plait(plait, *operands, **b.row.options)
     if not b.row.with_gradients:
-        return [result]
+        return list(result) if isinstance(result, tuple) else [result]
     sources = [x for x in operands if plait.is_floating(x.dtype)]
     return [result, *plait.gradients((result * plait.stop_gradient(result)).sum(), sources)]
 
@@ -152,22 +153,44 @@ def compile_row(
     return builder, plait.compile(outputs, updates=builder.updates, device=device, threads=threads)
 
 
+def decode(row: Row, data: Data, threads: int, int8: bool = True) -> Call:
+    """The example's decoder on given tokens, so that the logits can be compared."""
+    from examples.gpt2 import Decoder
+
+    decoder = Decoder("distilbert/distilgpt2", data["tokens"].tolist(), row["t"] + 1, int8)
+    advance = plait.assign(decoder.position, (decoder.position + 1) % row["t"])
+    binding = plait.compile([decoder.logits()], updates=[advance], threads=threads).bind()
+
+    def run() -> None:
+        for _ in range(row["t"]):
+            binding.run()
+
+    return warmed(run, lambda _: [np.asarray(binding.outputs[0])])
+
+
+def bound(row: Row, data: Data, threads: int, file_dtype: str = "") -> Call:
+    builder, executable = compile_row(row, data, threads, row.device, file_dtype)
+    binding = executable.bind({name: plait.Array(x, device=row.device) for name, x in builder.feeds.items()})
+
+    def read(_: None) -> list[NDArray[Any]]:
+        return [np.asarray(array) for array in (*binding.outputs, *(v.value() for v in builder.watched))]
+
+    return warmed(binding.run, read)
+
+
+def channels_last(row: Row, data: Data, threads: int) -> Call:
+    images = np.ascontiguousarray(data["x"].transpose(0, 2, 3, 1))
+    call = bound(replace(row, options={**row.options, "layout": "nhwc"}), {**data, "x": images}, threads)
+    return Call(call.run, lambda results: [call.read(results)[0].transpose(0, 3, 1, 2)])
+
+
 def describe(device: str) -> str:
     return f"Plait {plait.__version__} on {plait.Device(device).description}"
 
 
 def modes(row: Row, data: Data, threads: int) -> Modes:
-    def make(file_dtype: str) -> Call:
-        builder, executable = compile_row(row, data, threads, row.device, file_dtype)
-        binding = executable.bind(
-            {name: plait.Array(x, device=row.device) for name, x in builder.feeds.items()}
-        )
-
-        def read(_: None) -> list[NDArray[Any]]:
-            return [np.asarray(array) for array in (*binding.outputs, *(v.value() for v in builder.watched))]
-
-        return warmed(binding.run, read)
-
-    yield "bound", partial(make, row.dtype)
+    yield "bound", partial(decode if row.kind == "gpt2" else bound, row, data, threads)
+    if row.allows_channels_last:
+        yield "bound, channels last", partial(channels_last, row, data, threads)
     if row.weights and row.dtype != "float32":
-        yield "bound, from the f32 file", partial(make, "float32")
+        yield "bound, from the f32 file", partial(bound, row, data, threads, "float32")

@@ -265,6 +265,8 @@ def operation(c: Context) -> Steps:
 
     if c.is_eager:
         yield c.call(with_gradients if c.row.with_gradients else forward, *c.data)
+    if c.is_eager and c.row.allows_channels_last:
+        yield c.call_channels_last(forward, *c.data)
 
 
 def minilm(c: Context) -> Steps:
@@ -321,6 +323,8 @@ def describe(device: str) -> str:
 
 
 def modes(row: Row, data: Data, threads: int, compiler: Callable[[Any], Any] | None = None) -> Modes:
+    if row.kind == "gpt2":
+        return
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
     # Plait's f32 means f32. cuDNN's GRU keeps its default, and the table says so.

@@ -27,8 +27,8 @@ def benchmark(folder, *options):
 def test_every_row_of_the_benchmark_at_a_small_size(engines, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     sizes = [f"--size={size}" for size in ("m=5", "n=19", "k=7", "h=12", "c=3", "t=4", "count=3")]
-    rows = benchmark(tmp_path, f"--engines={engines}", "--rows=^(?!minilm|resnet)", *sizes)["rows"]
-    assert len(rows) == 19 and all(row["entries"][0]["seconds"] > 0 for row in rows)
+    rows = benchmark(tmp_path, f"--engines={engines}", "--rows=^(?!minilm|resnet|gpt2)", *sizes)["rows"]
+    assert len(rows) == 26 and all(row["entries"][0]["seconds"] > 0 for row in rows)
     assert any(row["ratio"] for row in rows) == ("torch" in engines)
 
 
