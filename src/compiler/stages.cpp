@@ -7,7 +7,9 @@ namespace plait::detail {
 Specializer::Dependence Specializer::dependence_of(const Value& value) {
   while (std::ssize(dependence_) <= value.node->id) {
     const Node& node = graph_->nodes[dependence_.size()];
-    const bool is_fed = node.is("input") || node.is("placeholder") || is_control_flow(node);
+    // Only a run can take a loop, even on constants.
+    const bool has_loop = is_control_flow(node) || node.is("suppress_boxes");
+    const bool is_fed = node.is("input") || node.is("placeholder") || has_loop;
     Dependence found{is_fed || node.is("variable"), is_fed, node.is("placeholder")};
     for (const Value& input : node.inputs) {
       const Dependence& inherited = dependence_[input.node->id];

@@ -3,7 +3,6 @@
 #include "plait/ops/selection.hpp"
 
 #include "ops/sort.hpp"
-#include "plait/ops/control_flow.hpp"
 
 namespace plait {
 
@@ -73,53 +72,23 @@ void check_boxes(const Tensor& boxes, const Tensor& scores, const Tensor& labels
     fail("there must be a label for each of the boxes, {}, got {}", boxes, labels);
 }
 
-/// The boxes that each image and class may keep, `[B,C,M]`, best first. One more at the end is never kept, so
-/// that the axis is never empty.
-struct Candidates {
-  Tensor order, is_eligible;
-  std::array<Tensor, 2> low, high;
-  Tensor labels;
+/// The best scores of each image and class: at least all that are above the threshold. Rounding their number
+/// up to a power of two keeps the plans few.
+ValuesAndIndices best_scores(const Tensor& scores, const Tensor& threshold) {
+  if (!threshold.is_defined()) return sorted(scores, true);
+  const Tensor is_above = scores > threshold;
+  const Tensor powers = left_shift(1, scores.graph().iota({62}));
+  const Tensor room = where(powers >= is_above.to(i64).sum(-1).max(), powers, int64_t{1} << 62).min();
+  return top_k(where(is_above, scores, -std::numeric_limits<double>::infinity()),
+               minimum(room, shape_of(scores)[2]));
+}
 
-  Candidates(const Tensor& boxes, const Tensor& scores, const Tensor& box_labels, const Tensor& threshold,
-             BoxFormat format) {
-    const auto [ranked, positions] = sorted(scores, true);
-    order = positions;
-    is_eligible = full_like(order, 1) > 0;
-    if (threshold.is_defined()) {
-      // Rounding the count up to a power of two keeps the plans few.
-      is_eligible = ranked > threshold;
-      const Tensor powers = left_shift(1, boxes.graph().iota({62}));
-      const Tensor most = is_eligible.to(i64).sum(-1).max();
-      const Tensor room = where(powers >= most, powers, int64_t{1} << 62).min();
-      order = leading(order, room);
-      is_eligible = leading(is_eligible, room);
-    }
-    const auto padded = [](const Tensor& x, double value = 0) {
-      return x.pad(PadMode::constant, {0, 0, 0}, {0, 0, 1}, value);
-    };
-    const auto in_order = [&](const Tensor& x) { return padded(gather_along_axis(x.expand_dims(1), order)); };
-    for (int axis = 0; axis < 2; ++axis) {
-      const Tensor a = widened(boxes[{ellipsis, axis}]), b = widened(boxes[{ellipsis, axis + 2}]);
-      low[axis] = in_order(format == BoxFormat::corners ? minimum(a, b) : a - b / 2);
-      high[axis] = in_order(format == BoxFormat::corners ? maximum(a, b) : a + b / 2);
-    }
-    if (box_labels.is_defined()) labels = in_order(box_labels);
-    order = padded(order, -1);
-    is_eligible = padded(is_eligible);
-  }
-
-  /// Which of them the one at `best`, `[B,C,1]`, overlaps by more than `limit`.
-  Tensor overlapping(const Tensor& best, const Tensor& limit) const {
-    const auto of_best = [&](const Tensor& x) { return gather_along_axis(x, best); };
-    const auto shared_side = [&](int axis) {
-      return relu(minimum(high[axis], of_best(high[axis])) - maximum(low[axis], of_best(low[axis])));
-    };
-    const Tensor area = (high[0] - low[0]) * (high[1] - low[1]);
-    const Tensor shared = shared_side(0) * shared_side(1);
-    const Tensor overlaps = shared / (area + of_best(area) - shared) > limit;
-    return labels.is_defined() ? overlaps & (labels == of_best(labels)) : overlaps;
-  }
-};
+/// The two lower coordinates of each box, and then the two higher ones.
+Tensor corners_of(const Tensor& boxes, BoxFormat format) {
+  const Tensor a = boxes.slice(-1, {0, 2}), b = boxes.slice(-1, {2, 4});
+  return format == BoxFormat::corners ? concat({minimum(a, b), maximum(a, b)}, -1)
+                                      : concat({a - b / 2, a + b / 2}, -1);
+}
 
 }  // namespace
 
@@ -148,7 +117,6 @@ UniqueResult unique_consecutive(const Tensor& x, std::optional<std::int64_t> axi
   return distinct("unique_consecutive", x, {axis}, site);
 }
 
-/// Each trip keeps the best box that is left, in every image and class at once.
 Tensor non_maximum_suppression(const Tensor& boxes, const Tensor& scores, const SuppressionOptions& options,
                                Site site) {
   const SiteScope scope(site);
@@ -163,23 +131,17 @@ Tensor non_maximum_suppression(const Tensor& boxes, const Tensor& scores, const 
   });
   const bool is_single = boxes.rank() == 2;
   const auto batched = [&](const Tensor& x) { return is_single && x.is_defined() ? x.expand_dims(0) : x; };
-  const Candidates candidates(batched(boxes), batched(batched(scores)), batched(options.labels), threshold,
-                              options.box_format);
-
-  using State = const std::vector<Tensor>&;
-  const Tensor is_kept = while_loop(
-      {candidates.is_eligible, full_like(candidates.is_eligible, false), full_like(most, 0)},
-      [&](State state) { return state[0].any() & (state[2] < most); },
-      [&](State state) {
-        const Tensor& is_left = state[0];
-        const Tensor best = is_left.argmax(-1, true);
-        const Tensor is_best = candidates.order == gather_along_axis(candidates.order, best);
-        return std::vector{is_left & logical_not(is_best | candidates.overlapping(best, limit)),
-                           state[1] | (is_left & is_best), state[2] + 1};
-      })[1];
+  const auto [best, order] = best_scores(batched(batched(scores)), threshold);
+  const Tensor ordered = gather_along_axis(batched(boxes).expand_dims(1), order.expand_dims(-1), 2);
+  const Tensor labels = options.labels.is_defined()
+                            ? gather_along_axis(batched(options.labels).expand_dims(1), order).to(i64)
+                            : Tensor();
+  const Tensor is_eligible = threshold.is_defined() ? best > threshold : full_like(order, 1).to(boolean);
+  const Tensor is_kept = apply(
+      "suppress_boxes", {corners_of(widened(ordered), options.box_format), is_eligible, limit, most, labels});
 
   const Tensor positions = true_positions(is_kept);
-  Tensor kept = gather(candidates.order.flatten(), positions);
+  Tensor kept = gather(order.flatten(), positions);
   if (is_single) return kept;
   const std::vector<Tensor> columns = coordinates(positions, is_kept);
   return stack({columns[0], columns[1], kept}, 1);

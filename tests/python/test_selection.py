@@ -66,6 +66,7 @@ def test_suppression_against_onnxruntime(centred, settings, device):
     for size, most, least in [
         ((2, 3, 90), 999, 300),
         ((2, 3, 90), 4, 0),
+        ((1, 1, 1100), 999, 50),
         ((1, 1, 5), 9, 99),
         ((1, 2, 1), 0, -1),
     ]:
@@ -85,6 +86,13 @@ def test_suppression_by_label(device):
 
     assert [y.tolist() for y in evaluate(build, arrays, device)] == [[1, 3], [1, 2, 3], [1, 2], [1]]
     assert [y.tolist() for y in evaluate(build, [x[:0] for x in arrays], device)] == [[]] * 4
+
+
+def test_suppression_of_constants_in_f64(device):
+    g = plait.Graph()
+    boxes = g.constant(np.float64([[0, 0, 2, 2], [0, 0, 2, 2.1], [np.nan, 0, 2, 2], [5, 5, 6, 6]]))
+    kept = plait.non_maximum_suppression(boxes, g.constant(np.float64([3, 4, 2, np.nan])), score_threshold=0)
+    assert compile_for(device, [kept]).run()[0].numpy().tolist() == [1, 2]
 
 
 def test_gradients_cross_stages(device):

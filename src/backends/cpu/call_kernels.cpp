@@ -51,6 +51,7 @@ const CallKernel* find_call_kernel(std::string_view operation) {
       {"resample", [](const Call& call) { return size_of(call.dtype(0)) == 4; }, make_resample_task},
       {"rfft_rows", accepts_fft, make_fft_task},
       {"scatter_rows", accepts_scatter, make_scatter_task},
+      {"suppress_boxes", has_elements, make_suppression_task},
   });
   const auto* found = std::ranges::find(kernels, operation, &CallKernel::operation);
   return found == kernels.end() ? nullptr : found;

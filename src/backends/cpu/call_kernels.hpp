@@ -21,5 +21,6 @@ std::unique_ptr<Task> make_fft_task(const CallStep& step, int threads);
 std::unique_ptr<Task> make_eliminate_task(const CallStep& step, int threads);
 std::unique_ptr<Task> make_gather_task(const CallStep& step, int threads);
 std::unique_ptr<Task> make_resample_task(const CallStep& step, int threads);
+std::unique_ptr<Task> make_suppression_task(const CallStep& step, int threads);
 
 }  // namespace plait::detail::cpu

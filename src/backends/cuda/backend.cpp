@@ -32,6 +32,7 @@ HandKernel find_hand_kernel(std::string_view operation) {
       {"attend_backward", attention_gradient_launches},
       {"scatter_add", scatter_add_launches},
       {"top_k_rows", top_k_rows_launches},
+      {"suppress_boxes", suppression_launches},
       {"hamming_rows", hamming_launches},
       {"hamming_top_k", hamming_top_k_launches},
       {"max_pool", max_pool_launches},

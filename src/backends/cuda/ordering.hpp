@@ -10,4 +10,6 @@ Launches cumulative_launches(const CallStep& step, const StepContext& context);
 bool is_nearly_a_sort(const CallStep& step);
 Launches sort_launches(const CallStep& step, const StepContext& context);
 
+Launches suppression_launches(const CallStep& step, const StepContext& context);
+
 }  // namespace plait::detail::cuda
