@@ -23,10 +23,6 @@ def window(kernel: int, stride: int, padding: int) -> dict[str, Any]:
     return {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": [padding] * 4}
 
 
-def causal_mask(queries: Any) -> Any:
-    return queries.graph.constant(np.where(np.tri(queries.shape[2]), 0, -np.inf).astype(queries.dtype.value))
-
-
 OPERATIONS = {
     "product": Operation(lambda _, a, b: a @ b, lambda _, a, b: a @ b, lambda a, b: [("MatMul", [a, b], {})]),
     "convolution": Operation(
@@ -83,7 +79,7 @@ OPERATIONS = {
         lambda t, table, indices: t.nn.functional.embedding(indices, table),
     ),
     "causal_attention": Operation(
-        lambda p, q, k, v, scale: (q @ k.transpose(2, 3) * scale + causal_mask(q)).softmax() @ v,
+        lambda p, q, k, v, scale: p.scaled_dot_product_attention(q, k, v, scale=scale, causal=True),
         lambda t, *operands, scale: t.nn.functional.scaled_dot_product_attention(
             *operands, scale=scale, is_causal=True
         ),

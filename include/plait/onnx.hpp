@@ -14,8 +14,9 @@ struct LoadOptions {
   /// Makes parameters of the floating-point weights. Running statistics become state; masks and scalars stay
   /// constant.
   bool trainable = false;
-  /// The type that the model's `f32` matrix products and convolutions take their operands in. Everything
-  /// else, inputs and outputs included, keeps its type.
+  /// The type that the model's `f32` matrix products and convolutions take their operands in. Their
+  /// results stay in it through a bias, ReLU, max pooling and sums of such results. Everything else,
+  /// inputs and outputs included, keeps its type.
   std::optional<DType> precision = {};
 };
 

@@ -126,7 +126,10 @@ Rewritten sink_permutation(const Call& call) {
 
 /// Narrows a value where it is made rather than where a part of it is used, so that it is stored narrow.
 Rewritten hoist_narrowing(const Call& call) {
-  if (!is_half(call.result_type().dtype) || call.dtype(0) != f32 || !is_view(call[0])) return std::nullopt;
+  if (!is_half(call.result_type().dtype) || call.dtype(0) != f32) return std::nullopt;
+  if (node_of(call[0]).is("cast") && call_of(call[0]).dtype(0) == call.result_type().dtype)
+    return call_of(call[0])[0];
+  if (!is_view(call[0])) return std::nullopt;
   const Tensor whole = call_of(call[0])[0];
   if (node_of(whole).op->kind != OpKind::elementwise || type_of(whole).size() > 4 * call.type(0).size())
     return std::nullopt;

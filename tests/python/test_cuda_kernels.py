@@ -68,6 +68,13 @@ def test_reductions_across_memory(shape, axes):
     assert_same(largest, x.max(axes) - 3)
 
 
+def test_idle_threads_do_not_fail_a_check_on_a_reduced_index():
+    x = random((3, 5))
+    assert_same(
+        *on_gpu(lambda a: plait.gather_along_axis(a, a.argmax(-1, True)), x), x.max(-1, keepdims=True)
+    )
+
+
 PRODUCTS = [(64, 784, 256), (1, 768, 3072), (300, 5, 500), (700, 90, 900), (24, 40_000, 9), (513, 517, 515)]
 
 

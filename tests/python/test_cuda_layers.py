@@ -66,6 +66,12 @@ def test_16_bit_dense_layers_with_an_epilogue(rows, depth, columns, dtype):
     assert plan_of(build, x, bias, residual).startswith("1 steps")
 
 
+@pytest.mark.parametrize(("depth", "columns"), [(731, 512), (512, 1001)])
+def test_16_bit_weights_of_odd_sizes(depth, columns):
+    x, weight = signs((2, 150, depth), "float16"), signs((depth, columns), "float16", 1)
+    assert_same(*on_gpu(lambda a: a @ a.graph.constant(weight), x), widen(x) @ widen(weight))
+
+
 def test_a_16_bit_product_of_batches_and_slices():
     a, b = signs((3, 70, 5, 48), "float16"), signs((3, 5, 104, 56), "float16", 1)
     (result,) = on_gpu(lambda x, y: x.transpose(1, 2) @ y[..., 8:].transpose(), a, b)
@@ -104,6 +110,7 @@ LARGE_CONVOLUTIONS = {
     "3x3": ((8, 48, 30, 30), (64, 48, 3, 3), {"padding": 1}),
     "strided": ((8, 48, 60, 58), (50, 48, 3, 3), {"strides": 2, "padding_style": "same_upper"}),
     "groups": ((8, 128, 32, 32), (128, 16, 3, 3), {"padding": 1, "groups": 8}),
+    "depthwise": ((4, 96, 32, 30), (96, 1, 3, 3), {"padding": 1, "groups": 96}),
     "3d": ((2, 32, 12, 14, 16), (32, 32, 3, 3, 3), {"padding": 1}),
 }
 
@@ -116,7 +123,8 @@ def test_16_bit_convolutions(case):
     assert_same(result, np.maximum(oracles.convolution(*map(widen, (x, weight, bias)), **options), 0))
 
 
-@pytest.mark.parametrize(("dtype", "layout"), [("float32", "nchw"), ("float32", "nhwc"), ("float16", "nhwc")])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 @pytest.mark.parametrize("case", LARGE_CONVOLUTIONS)
 def test_large_convolutions_and_their_gradients(case, dtype, layout):
     images, filters, options = LARGE_CONVOLUTIONS[case]
@@ -224,6 +232,45 @@ def test_the_gradients_of_attention(sizes, mask):
     assert_all_close(on_gpu(build, *operands, *masks), expected_attention(*operands, *map(widen, masks)), 2)
     plan = plan_of(build, *operands, *masks)
     assert plan.count("attend(") == plan.count("attend_backward(") == 1
+
+
+def attend_with(**options):
+    def build(*operands):
+        return plait.scaled_dot_product_attention(
+            *(x.transpose(1, 2) for x in operands), scale=0.125, **options
+        ).transpose(1, 2)
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "deterministic"),
+    [
+        (150, 150, 2, True),
+        (70, 400, 2, True),
+        (400, 70, 2, True),
+        (1000, 1000, 9, True),
+        (1000, 1000, 9, False),
+    ],
+)
+def test_causal_attention_and_its_gradients(queries, keys, heads, deterministic):
+    operands = attention_operands(2, queries, keys, heads, 64, 64, "float16")
+    layer = attend_with(causal=True)
+    outputs, feeds = trace(lambda *x: [layer(*x), *gradient_of(layer)(*x)], operands)
+    results = compile_for("cuda", outputs, deterministic=deterministic).run(feeds)
+    assert_all_close(results, expected_attention(*operands, np.where(np.tri(queries, keys), 0, -np.inf)), 2)
+
+
+@pytest.mark.parametrize("queries", [1, 90])
+def test_attention_over_a_cache_that_is_partly_full(queries):
+    operands, lengths = attention_operands(3, queries, 2000, 2, 64, 64, "float16"), np.int64([1, 777, 2000])
+
+    def build(*inputs):
+        layer = attend_with(key_length=inputs[3])
+        return [layer(*inputs[:3]), *gradient_of(layer)(*inputs[:3])]
+
+    mask = np.where(np.arange(2000) < lengths[:, None, None, None], 0, -np.inf)
+    assert_all_close(on_gpu(build, *operands, lengths), expected_attention(*operands, mask), 2)
 
 
 @pytest.mark.parametrize("queries", [1, 70])

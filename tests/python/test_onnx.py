@@ -265,6 +265,14 @@ def test_precision_rounds_the_operands_of_products_only(device):
     assert "floating-point" in refusal(model, precision="int8")
 
 
+def test_precision_carries_through_biases_activations_and_residuals(device):
+    bias = random(WEIGHT.shape[1])
+    text = "g (float[n,3] x) => (y) { p = MatMul(x, w) q = Add(b, p) r = Relu(q) y = Add(r, p) }"
+    (y,) = run(load(parse(text, w=WEIGHT, b=bias), precision="float16"), device, x=X)
+    assert y.dtype == np.float32 and (y == y.astype("float16")).all()
+    assert_close(y.astype("float16"), np.maximum(X @ WEIGHT + bias, 0) + X @ WEIGHT, 2)
+
+
 def test_the_manual_lists_exactly_the_supported_operators():
     names = {schema.name for schema in onnx.defs.get_all_schemas() if schema.domain == ""}
     model = linear()

@@ -6,6 +6,7 @@
 #include "backends/cuda/convolution.hpp"
 #include "backends/cuda/kernel_cache.hpp"
 #include "backends/cuda/library_product.hpp"
+#include "backends/cuda/operands.hpp"
 #include "backends/cuda/ordering.hpp"
 #include "backends/cuda/pooling.hpp"
 #include "backends/cuda/runner.hpp"
@@ -64,6 +65,20 @@ std::vector<KernelLaunch> launches_of(const Step& step, const StepContext& conte
   const std::vector<Kernel>& kernels = std::get<FusedStep>(step.work).kernels;
   if (kernels.front().reduced_rank > 0) return {reduction_launch(kernels.front(), context)};
   return elementwise_launches(kernels, context);
+}
+
+/// Has the slices of weights that a kernel wants dense copied once, rather than on every run.
+std::optional<Tensors> with_dense_weights(const Call& call,
+                                          const std::function<bool(const Tensor&)>& is_weight) {
+  std::vector<Tensor> operands = call.operands();
+  bool is_changed = false;
+  for (Tensor& x : operands) {
+    if (!x.is_defined() || !is_weight(x) || type_of(x).size() < 2 || densely(x).is(x)) continue;
+    x = x.contiguous();
+    is_changed = true;
+  }
+  if (!is_changed) return std::nullopt;
+  return apply_all(call.node().op->name, operands, call.node().attributes);
 }
 
 /// Nothing for a step that Plait's own kernels run.
@@ -157,6 +172,8 @@ class GpuBackend final : public Backend {
       return rewrite_convolution(call, gpu_.hardware(), library);
     if (operation == "attention" || operation == "attention_gradient") return rewrite_attention(call);
     if (operation == "max_pool" || operation == "max_pool_gradient") return with_narrow_pool_indices(call);
+    if (call.node().op->kind == OpKind::composite && !call.node().op->takes_strides && claims(call))
+      return with_dense_weights(call, is_weight);
     if (operation == "contract") return with_depth_major_weights(call, is_weight);
     return fuse_hamming_top_k(call);
   }

@@ -17,7 +17,7 @@ constexpr std::array lists = {
     std::pair("after", &Convolution::after)};
 
 /// Below this many multiplications, loading cuDNN and giving up the fused epilogue do not pay.
-constexpr double least_library_products = 0x1p27;
+constexpr double least_library_work = 0x1p27;
 
 template <Shape Convolution::* result>
 Types infer(const Call& call) {
@@ -85,9 +85,12 @@ class Problem {
     return left(bias.is_defined() ? output + bias : output);
   }
 
-  double products() const {
-    return static_cast<double>(element_count(geometry.output)) *
-           static_cast<double>(element_count(part(geometry.filter, 1)));
+  bool is_depthwise() const { return geometry.groups() > 1 && geometry.filter.back() == 1; }
+  /// In multiplications of the generated kernel, whose tiles are wasted on narrow groups.
+  double work() const {
+    const int64_t taps = element_count(part(geometry.filter, 1)) / geometry.filter.back();
+    const int64_t channels = std::max<int64_t>(geometry.filter.back(), geometry.groups() > 1 ? 64 : 1);
+    return static_cast<double>(element_count(geometry.output)) * static_cast<double>(taps * channels);
   }
   bool has_channels_last() const { return window_in_memory(image).strides.back() == 1; }
   /// Whether its decomposition is a product of two matrices that are already there.
@@ -149,10 +152,10 @@ bool suits_tensor_product(const Convolution& geometry, DType dtype) {
 /// Sets the layout that cuDNN is best in, and tells whether it should compute all of `unknowns`.
 bool offer_to_library(Problem& problem, const std::vector<Unknown>& unknowns, const LibraryContext* library) {
   const DType dtype = problem.image.dtype();
-  if (library == nullptr || !is_floating(dtype) || problem.products() < least_library_products) return false;
+  if (library == nullptr || !is_floating(dtype) || problem.work() < least_library_work) return false;
   // Only the tensor cores gain enough from having the channels last to pay for moving them.
   const bool uses_tensor_cores = is_half(dtype) || (dtype == f32 && library->options.allow_tf32);
-  problem.geometry.is_planar = !uses_tensor_cores && !problem.has_channels_last();
+  problem.geometry.is_planar = (!uses_tensor_cores || problem.is_depthwise()) && !problem.has_channels_last();
   if (std::ranges::all_of(unknowns, [&](Unknown unknown) {
         return library_convolves(problem.geometry, unknown, dtype, *library);
       }))
@@ -203,6 +206,10 @@ std::optional<Tensors> rewrite_convolution(const Call& call, const Hardware& har
     return Tensors{problem.left(problem.solve(Unknown::image, problem.filter, gradient)),
                    problem.left_as_weight(problem.solve(Unknown::filter, problem.image, gradient))};
   }
+  // Its decomposition is elementwise work along the channels, which fuses with what follows.
+  if (problem.is_depthwise() && problem.has_channels_last() &&
+      problem.geometry.groups() == problem.geometry.filter[0])
+    return std::nullopt;
   const bool has_own_kernel = suits_tensor_product(problem.geometry, call.dtype(0));
   const bool by_library =
       !(has_own_kernel && hardware.has_warpgroups()) && offer_to_library(problem, {Unknown::output}, library);

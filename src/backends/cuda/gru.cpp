@@ -184,6 +184,7 @@ Launches recurrent_launches(const CallStep& step, const StepContext& context) {
   KernelLaunch loop =
       out.finish(teams * team.blocks(), block_threads, reach == Reach::cluster ? team.blocks() : 1);
   loop.cooperative = reach == Reach::grid;
+  loop.needs_free_processors = timeline.window.shape[0] >= 16;
   loop.source.shared_bytes = static_cast<unsigned>(sums_bytes + (loop.cooperative ? 0 : mailbox_bytes));
   if (!loop.cooperative) return {{std::move(loop)}};
   const int64_t scratch_bytes = teams * (counter_bytes + mailbox_bytes);

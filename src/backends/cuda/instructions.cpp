@@ -164,8 +164,7 @@ void InstructionWriter::write_instruction(int index, std::string_view condition,
     case product: return define(in_lane ? "products[chunk].lanes[lane]" : "product");
     case compute: return define(computation(index));
     case reduce:
-      return out_.line("if ({}) v{} = fold::{}{{}}(v{}, v{});", condition, index, instruction.op, index,
-                       first);
+      return out_.line("if (is_inside) v{} = fold::{}{{}}(v{}, v{});", index, instruction.op, index, first);
     case store:
       return out_.line("if ({}) {}[{}{}] = convert<{}>(v{});", store_condition(instruction, condition),
                        argument, distance(instruction, in_lane), second >= 0 ? format(" + v{}", second) : "",

@@ -38,7 +38,7 @@ class InstructionWriter {
   /// Runs instructions once. Stores happen where `condition` holds.
   void write_once(const std::vector<int>& instructions, std::string_view condition);
   /// Runs instructions on every element of a tile, with all loads ahead of their first use. A reduction
-  /// accumulates in `v<i>`.
+  /// accumulates in `v<i>`, where `locate` says that the chunk `is_inside` its row.
   void write_tile(const std::vector<int>& instructions, const Tile& tile);
   /// Makes a value outlast the `write_tile` that computes it, in registers.
   void keep(int instruction, const Tile& tile);

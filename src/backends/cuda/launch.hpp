@@ -62,6 +62,9 @@ struct KernelLaunch {
   unsigned threads = 1;
   /// Whether its blocks wait for each other, so that all must be resident at once.
   bool cooperative = false;
+  /// Whether it has few blocks that each keep a processor busy for long. Started early, they would crowd onto
+  /// the first processors to fall idle.
+  bool needs_free_processors = false;
   std::vector<Word> words;
   /// The first word of each parameter.
   std::vector<std::size_t> parameters;

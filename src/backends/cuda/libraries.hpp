@@ -104,7 +104,7 @@ struct MatmulChoice {
   X(cuMemFree_v2, std::byte*)                                                                             \
   X(cuMemHostAlloc, void**, std::size_t, unsigned)                                                        \
   X(cuMemFreeHost, void*)                                                                                 \
-  X(cuPointerGetAttribute, void*, int, const void*)                                                       \
+  X(cuPointerGetAttributes, unsigned, int*, void**, const void*)                                          \
   X(cuMemcpyAsync, void*, const void*, std::size_t, Handle)                                               \
   X(cuMemsetD8Async, void*, unsigned char, std::size_t, Handle)                                           \
   X(cuModuleLoadData, Handle*, const void*)                                                               \

@@ -122,14 +122,15 @@ KernelLaunch reduction_launch(const Kernel& kernel, const StepContext& context) 
   }
   out.line("const Index extent = {};", out.index(kernel.extent()));
   out.line("const Index row = Index(blockIdx.x / {}) * {} + slot;", layout.cluster, layout.rows_per_block);
-  // Threads past the last row repeat the first, since they must reach the same barriers.
+  // Threads past the last row repeat the first, since they must reach the same barriers and pass its checks.
   out.line("const bool has_row = row < {};", out.index(kernel.rows()));
   const std::span<const int64_t> shape = kernel.shape;
   out.line("{}", out.unravel("has_row ? row : 0", shape.first(kernel.kept_rank())));
   layout.tile.locate = format(
-      "const Index next = start + chunk * {} + member * {}; const bool valid = has_row && next < extent; {}",
+      "const Index next = start + chunk * {} + member * {}; const bool is_inside = next < extent;"
+      "const bool valid = has_row && is_inside; {}",
       layout.chunk_step(), layout.tile.lanes,
-      out.unravel("valid ? next : 0", shape.last(kernel.reduced_rank), kernel.kept_rank()));
+      out.unravel("is_inside ? next : 0", shape.last(kernel.reduced_rank), kernel.kept_rank()));
 
   const std::vector<Phase> phases = split_into_phases(kernel, !layout.is_resident);
   keep_values(kernel, phases, layout.tile, writer);

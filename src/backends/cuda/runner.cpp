@@ -79,6 +79,11 @@ bool can_overlap(const Task& task) {
   return launch != nullptr && !launch->cooperative;
 }
 
+bool may_start_early(const Task& task, std::span<const Task> tasks) {
+  return can_overlap(task) && !std::get<KernelLaunch>(task.work).needs_free_processors &&
+         std::ranges::all_of(task.after, [&](int earlier) { return can_overlap(tasks[earlier]); });
+}
+
 /// An instantiated CUDA graph of all tasks, at one set of addresses.
 class TaskGraph {
  public:
@@ -90,9 +95,7 @@ class TaskGraph {
     graph_ = {handle, api.cuGraphDestroy};
     for (const Task& task : tasks) {
       nodes_.push_back(add_node(task, addresses));
-      const bool is_early =
-          hardware.has_early_launch() && can_overlap(task) &&
-          std::ranges::all_of(task.after, [&](int earlier) { return can_overlap(tasks[earlier]); });
+      const bool is_early = hardware.has_early_launch() && may_start_early(task, tasks);
       const GraphEdge edge =
           is_early ? GraphEdge{.from_port = code::early_port, .type = code::early_edge} : GraphEdge{};
       for (const int earlier : task.after)

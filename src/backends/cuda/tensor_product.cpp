@@ -180,11 +180,22 @@ std::optional<Tensors> with_depth_major_weights(const Call& call,
     return std::nullopt;
   }
   const Window weights = window_in_memory(call[1]);
-  if (weights.strides[0] == 1 || weights.shape[0] % half_lanes != 0 || weights.shape[1] % half_lanes != 0 ||
-      weights.size() < 1024 || !weights.is_injective() || !is_weight(call[1])) {
+  if (weights.size() < 1024 || !weights.is_injective() || !is_weight(call[1])) return std::nullopt;
+  const auto missing = [&](int axis) {
+    return round_up(weights.shape[axis], half_lanes) - weights.shape[axis];
+  };
+  // Padding to whole vectors may add a launch on each side, which only a large product pays for.
+  const double products =
+      static_cast<double>(call.result_type().size()) * static_cast<double>(weights.shape[0]);
+  const bool is_whole = missing(0) == 0 && missing(1) == 0;
+  if (is_whole ? weights.strides[0] == 1 : products < 0x1p26 || std::ranges::min(weights.shape) < 128)
     return std::nullopt;
-  }
-  return apply("contract", {call[0], call[1].transpose().contiguous().transpose()}, call.node().attributes);
+
+  const Ints none(call.type(0).rank());
+  const Tensor x = call[0].pad(PadMode::zero, none, joined(part(none, 1), Ints{missing(0)}));
+  const Tensor rows = call[1].transpose().pad(PadMode::zero, {0, 0}, {missing(1), missing(0)});
+  return apply("contract", {x, densely(rows).transpose()}, call.node().attributes)
+      .slice(-1, {0, weights.shape[1]});
 }
 
 }  // namespace plait::detail::cuda

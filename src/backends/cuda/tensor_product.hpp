@@ -12,7 +12,8 @@ inline constexpr int64_t half_lanes = 8;
 bool is_tensor_product(const ContractionStep& step);
 KernelLaunch tensor_product_launch(const ContractionStep& step, const StepContext& context);
 
-/// For `Target::rewrite`: lays out the weights of a 16-bit "contract" with their depth along memory.
+/// For `Target::rewrite`: lays out the weights of a 16-bit "contract" with their depth along memory, in
+/// whole vectors.
 std::optional<Tensors> with_depth_major_weights(const Call& call,
                                                 const std::function<bool(const Tensor&)>& is_weight);
 

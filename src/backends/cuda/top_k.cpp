@@ -67,7 +67,9 @@ KernelLaunch by_block(const TopKProblem& problem, const RowRange& range, int64_t
   KernelWriter out = problem.start_kernel("top_k_by_block");
   out.call(format("top_k_by_block<{}, {}, {}, {}>", entry_type(problem), capacity, threads, chunk),
            {"rows", out.index(range.first), out.input(context.scratch, problem.key_type)});
-  return out.finish(range.count, threads);
+  KernelLaunch launch = out.finish(range.count, threads);
+  launch.needs_free_processors = range.count > 1 && threads > block_threads;
+  return launch;
 }
 
 KernelLaunch best_of_chunks(const TopKProblem& problem, const RowRange& range, int64_t chunk, int scratch) {

@@ -14,8 +14,11 @@ constexpr std::size_t least_lane_bytes = 4 * chunk_bytes;
 constexpr std::size_t most_lanes = 6;
 
 bool is_pageable(const std::byte* address) {
+  int attribute = code::memory_type;
   unsigned type = 0;
-  return driver_api().cuPointerGetAttribute(&type, code::memory_type, address) != 0;
+  void* answer = &type;
+  check(driver_api().cuPointerGetAttributes(1, &attribute, &answer, address), "look up an address");
+  return type == 0;
 }
 
 void start_copy(std::byte* destination, const std::byte* source, std::size_t bytes) {

@@ -138,8 +138,11 @@ Tensors translate_max_pool(const Op& op) {
   const Tensor x = op[0];
   const bool is_3d = pooling.rank == 3;
   const bool is_column_major = op.flag("storage_order");
-  if (!op.wants(1))
-    return pooling.leave((is_3d ? max_pool_4d : max_pool_2d)(pooling.enter(x), pooling.options, {}));
+  if (!op.wants(1)) {
+    return pooling
+        .leave((is_3d ? max_pool_4d : max_pool_2d)(pooling.enter(op.as_computed(0)), pooling.options, {}))
+        .to(x);
+  }
   const auto [values, indices] =
       (is_3d ? max_pool_4d_with_indices : max_pool_2d_with_indices)(pooling.enter(x), pooling.options, {});
   const Tensor plane = op.positions(x, 0) * op.length(x, 1) + op.positions(x, 1);

@@ -18,6 +18,19 @@ Operator comparison(std::string_view name, Binary function) {
   return {name, binary(name, function).translate, 0};
 }
 
+/// As under PyTorch's autocast, a bias or a residual is added in the precision of the layers around it.
+Tensor translate_add(const Op& op) {
+  const auto term = [&](int input) {
+    const Node& node = node_of(op[input]);
+    const bool is_bias = op[input].rank() == 1 && (node.is("constant") || node.is("variable"));
+    return is_bias && !op.as_computed(1 - input).is(op[1 - input]) ? op.narrowed(op[input])
+                                                                   : op.as_computed(input);
+  };
+  const Tensor a = term(0);
+  const Tensor b = term(1);
+  return a.dtype() == b.dtype() ? (a + b).to(op[0]) : op[0] + op[1];
+}
+
 Tensor fold(const Op& op, Binary function) {
   Tensor result = op[0];
   for (const Tensor& operand : op.operands(1)) result = function(result, operand);
@@ -129,7 +142,7 @@ Operators elementwise_operators() {
       unary("Neg", negate),
       unary("Not", logical_not),
       unary("Reciprocal", reciprocal),
-      unary("Relu", relu),
+      {"Relu", [](const Op& op) { return relu(op.as_computed(0)).to(op[0]); }},
       unary("Round", rint),
       unary("Sigmoid", sigmoid),
       unary("Sign", sign),
@@ -139,7 +152,7 @@ Operators elementwise_operators() {
       unary("Sqrt", sqrt),
       unary("Tan", tan),
       unary("Tanh", tanh),
-      binary("Add", add),
+      {"Add", translate_add},
       binary("And", logical_and),
       binary("BitwiseAnd", bitwise_and),
       binary("BitwiseOr", bitwise_or),

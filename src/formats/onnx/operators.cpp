@@ -121,6 +121,13 @@ Tensor Op::narrowed(const Tensor& x) const {
   return x.is_defined() && x.dtype() == f32 ? x.to(importer_.options().precision.value_or(f32)) : x;
 }
 
+Tensor Op::as_computed(int input) const {
+  const Tensor x = (*this)[input];
+  const bool was_widened = x.dtype() == f32 && node_of(x).is("cast") && is_half(call_of(x).dtype(0)) &&
+                           call_of(x).dtype(0) == importer_.options().precision;
+  return was_widened ? call_of(x)[0] : x;
+}
+
 Tensor Op::multiply(const Tensor& a, const Tensor& b) const { return matmul(narrowed(a), narrowed(b)).to(a); }
 
 }  // namespace plait::detail::onnx

@@ -55,6 +55,8 @@ class Op : public Builder {
   std::vector<Tensor> call(std::string_view name, const std::vector<Tensor>& arguments) const;
   /// An operand of a matrix product or a convolution, in the precision that the user chose.
   Tensor narrowed(const Tensor& x) const;
+  /// An input in that precision if it was computed in it, and else as it is.
+  Tensor as_computed(int input) const;
   /// `matmul` in that precision.
   Tensor multiply(const Tensor& a, const Tensor& b) const;
 

@@ -206,7 +206,7 @@ struct Selection {
       __syncthreads();
 #pragma unroll 4
       for (int i = threadIdx.x; i < count; i += threads) best[i] = entry_at(i);
-      return sort_entries(best, int(count));
+      return sort(count);
     }
     for (Entry prefix = 0;;) {
       const int shift = greatest(bits - digit_bits, 0);
@@ -217,7 +217,25 @@ struct Selection {
       floor = greatest(floor, prefix);
       bits = shift;
     }
-    sort_entries(best, int(kept));
+    sort(kept);
+  }
+
+  void sort(int count) {
+    if constexpr (capacity > threads || capacity * capacity > 64 * threads) {
+      sort_entries(best, count);
+    } else {  // With threads to spare, a team finds each entry's rank by counting, in one step.
+      constexpr int team = least(threads / capacity, warp_size);
+      const int own = threadIdx.x / team;
+      __syncthreads();
+      const Entry entry = own < count ? best[own] : 0;
+      int rank = 0;
+#pragma unroll 4
+      for (int other = threadIdx.x % team; other < count; other += team) rank += best[other] > entry;
+      rank = fold_threads<1, team, warp_size>(rank, fold::add{});
+      __syncthreads();
+      if (entry != 0 && threadIdx.x % team == 0) best[sorted_at(rank)] = entry;
+      __syncthreads();
+    }
   }
 
   /// Keeps the entries from `floor` up, and counts them by their digit. The last bin also takes those that
