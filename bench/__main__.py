@@ -216,7 +216,7 @@ def main() -> int:
     # For the processes that this one starts.
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
     if options.ranks:
-        return compare_ranks(options.ranks, options.engines, 3 if options.quick else 7, options.output)
+        return compare_ranks(options.ranks, options.engines, 5 if options.quick else 21, options.output)
     if options.device == "cpu":
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
     session = Session(options)

@@ -1,7 +1,9 @@
 """Data-parallel training on one rank and on several, beside PyTorch's DistributedDataParallel.
 
-Each rank has one thread and a batch of its own. Run as a module, it is one rank of one engine."""
+Each rank has one thread and a batch of its own. One rank alone and all together take turns, and each round
+gives a ratio. Run as a module, this is one rank of one engine."""
 
+import importlib
 import json
 import os
 import statistics
@@ -22,16 +24,17 @@ from .rows import TRAINING_RATE, Data, Row, make_data, numbered
 from .worker import ALLOCATOR
 
 ROWS = [Row("cnn", "cnn", {"n": 128}), Row("mlp", "mlp", {"n": 512, "h": 2048})]
-TIMED_STEPS = 20
+NAMES = {"plait": "Plait", "torch": "PyTorch"}
+STEPS_A_TURN = 4
 HEADER = """\
-| Workload of a rank | Engine | Step, 1 rank | Step, {0} ranks | Speed-up | Range | With no exchange |
+| Workload of a rank | Engine | Step, 1 rank | Step, {0} ranks | Speed-up | Middle half | With no exchange |
 |---|---|--:|--:|--:|--:|--:|"""
 
 
-def plait(row: Row, data: Data, ranks: int) -> Callable[[], Any]:
+def plait(row: Row, data: Data, is_shared: bool) -> Callable[[], Any]:
     from .engines.plait import compile_row
 
-    builder, executable = compile_row(replace(row, options={"data_parallel": ranks > 1}), data, 1, "cpu")
+    builder, executable = compile_row(replace(row, options={"data_parallel": is_shared}), data, 1, "cpu")
     binding = executable.bind(builder.feeds)
 
     def step() -> Any:
@@ -41,14 +44,14 @@ def plait(row: Row, data: Data, ranks: int) -> Callable[[], Any]:
     return step
 
 
-def torch(row: Row, data: Data, ranks: int) -> Callable[[], Any]:
+def torch(row: Row, data: Data, is_shared: bool) -> Callable[[], Any]:
     import torch
 
     from .engines.torch import CLASSIFIERS
     from .engines.torch_models import channels_last
 
     torch.set_num_threads(1)
-    x, *weights = (channels_last(torch.from_numpy(array)) for array in (data["x"], *numbered(data, "p")))
+    x, *weights = (channels_last(torch.tensor(array)) for array in (data["x"], *numbered(data, "p")))
 
     class Classifier(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -59,7 +62,7 @@ def torch(row: Row, data: Data, ranks: int) -> Callable[[], Any]:
             return CLASSIFIERS[row.kind](x, *self.weights)
 
     model = Classifier()
-    if ranks > 1:
+    if is_shared:
         model = torch.nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=True, static_graph=True
         )
@@ -78,81 +81,65 @@ def torch(row: Row, data: Data, ranks: int) -> Callable[[], Any]:
     return step
 
 
-def time_steps(step: Callable[[], Any]) -> dict[str, float]:
-    for _ in range(WARM_UP_CALLS):
+def time_turn(step: Callable[[], Any]) -> float:
+    """The mean, since ranks wait for each other's slow steps. One step first fills the caches."""
+    step()
+    start = time.perf_counter()
+    for _ in range(STEPS_A_TURN):
         step()
-    times = []
-    for _ in range(TIMED_STEPS):
-        start = time.perf_counter()
-        loss = step()
-        times.append(time.perf_counter() - start)
-    return {"seconds": statistics.median(times), "loss": loss.item()}
+    return (time.perf_counter() - start) / STEPS_A_TURN
 
 
-def be_a_rank(engine: str, folder: str) -> None:
+def be_a_rank(engine: str, rounds: str, folder: str) -> None:
     rank, ranks = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
-    if engine == "torch" and ranks > 1:
-        from torch.distributed import init_process_group
-
-        init_process_group("gloo", f"file://{folder}/meeting", world_size=ranks, rank=rank)
-    results = {}
+    group = importlib.import_module(engine).distributed
+    if engine == "torch":
+        group.init_process_group("gloo", f"file://{folder}/meeting", world_size=ranks, rank=rank)
+    results: dict[str, Any] = {}
     for row in ROWS:
         data = make_data(replace(row, sizes={**row.sizes, "n": row["n"] * ranks}))
         data |= {name: np.split(data[name], ranks)[rank] for name in ("x", "labels")}
-        results[row.name] = time_steps(globals()[engine](row, data, ranks))
-        # The ranks share caches and memory, so even without messages they slow each other.
-        apart = time_steps(globals()[engine](row, data, 1)) if ranks > 1 else results[row.name]
-        results[row.name]["seconds_apart"] = apart["seconds"]
+        shared, own = (globals()[engine](row, data, is_shared) for is_shared in (True, False))
+        for _ in range(WARM_UP_CALLS):
+            loss = shared().item()
+            own()
+        # The ranks share caches and memory, so even with no exchange they slow each other.
+        turns = {"alone": own if rank == 0 else lambda: None, "shared": shared, "apart": own}
+        results[row.name] = {"loss": loss, **{name: [] for name in turns}}
+        for name, step in [*turns.items()] * int(rounds):
+            group.barrier()
+            results[row.name][name].append(time_turn(step))
+    group.barrier()
     if rank == 0:
         Path(folder, "results").write_text(json.dumps(results))
 
 
-def launch(engine: str, ranks: int) -> Any:
-    environment = {
-        **os.environ,
-        "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "GLIBC_TUNABLES": ALLOCATOR,
-    }
-    mpirun = [
-        "mpirun",
-        "-n",
-        str(ranks),
-        "--allow-run-as-root",
-        "--use-hwthread-cpus",
-        "--bind-to",
-        "hwthread",
-    ]
+def launch(engine: str, ranks: int, rounds: int) -> Any:
+    settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "GLIBC_TUNABLES": ALLOCATOR}
+    mpirun = f"mpirun -n {ranks} --allow-run-as-root --use-hwthread-cpus --bind-to hwthread".split()
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([*mpirun, sys.executable, "-m", __name__, engine, folder], env=environment, check=True)
+        command = [*mpirun, sys.executable, "-m", __name__, engine, str(rounds), folder]
+        subprocess.run(command, env={**os.environ, **settings}, check=True)
         return json.loads(Path(folder, "results").read_text())
+
+
+def table_line(row: Row, engine: str, ranks: int, times: dict[str, Any]) -> str:
+    alone, shared, apart = (np.array(times[name]) for name in ("alone", "shared", "apart"))
+    low, gain, high = np.percentile(ranks * alone / shared, [25, 50, 75])
+    cells = [row.title, NAMES[engine], *(duration(statistics.median(turns)) for turns in (alone, shared))]
+    cells += [f"{gain:.2f}x", f"{low:.2f} to {high:.2f}", f"{np.median(ranks * alone / apart):.2f}x"]
+    return f"| {' | '.join(cells)} |"
 
 
 def compare_ranks(ranks: int, engines: list[str], rounds: int, output: Path) -> int:
     """Prints the table, and gives the exit status."""
-    runs: dict[str, list[Any]] = {engine: [] for engine in ("plait", "torch") if engine in engines}
-    for _ in range(rounds):
-        for engine, pairs in runs.items():
-            pairs.append([launch(engine, 1), launch(engine, ranks)])
+    runs = {engine: launch(engine, ranks, rounds) for engine in NAMES if engine in engines}
     lines, problems = [HEADER.format(ranks)], []
     for row in ROWS:
-        for engine, pairs in runs.items():
-            alone, shared = np.transpose([[run[row.name]["seconds"] for run in pair] for pair in pairs])
-            gains = sorted(ranks * alone / shared)
-            apart = np.array([pair[1][row.name]["seconds_apart"] for pair in pairs])
-            cells = [
-                row.title,
-                engine,
-                duration(statistics.median(alone)),
-                duration(statistics.median(shared)),
-                f"{statistics.median(gains):.2f}x",
-                f"{gains[0]:.2f} to {gains[-1]:.2f}",
-                f"{statistics.median(ranks * alone / apart):.2f}x",
-            ]
-            lines.append(f"| {' | '.join(cells)} |")
-        losses = [pairs[0][1][row.name]["loss"] for pairs in runs.values()]
-        if not np.ptp(losses) <= 1e-3 * losses[0]:
-            problems.append(f"- {row.name}: the engines' last losses differ: {losses}")
+        lines += [table_line(row, engine, ranks, run[row.name]) for engine, run in runs.items()]
+        losses = [run[row.name]["loss"] for run in runs.values()]
+        if not np.allclose(losses, losses[:1], rtol=row.tolerance):
+            problems.append(f"- {row.name}: the engines' losses differ: {losses}")
     print(text := "\n".join([*lines, "", *problems]))
     output.mkdir(parents=True, exist_ok=True)
     (output / "ranks.md").write_text(text)
