@@ -44,14 +44,16 @@ void broadcast_now(const std::vector<Tensor>& variables) {
 }
 
 std::vector<Tensor> average_over_ranks(const std::vector<Tensor>& parameters, std::vector<Tensor> gradients) {
-  // Counted in the graph, since a checkpoint may resume on other ranks. Dividing each gradient, rather than
-  // its bucket, lets the division join the step's kernel.
-  const Tensor share = 1 / distributed::all_reduce(parameters[0].graph().full({}, 1));
+  Tensor share;
   for (const std::vector<std::size_t>& bucket : fill_buckets(parameters)) {
     std::vector<Tensor> pieces;
-    pieces.reserve(bucket.size());
+    pieces.reserve(bucket.size() + 1);
     for (const std::size_t index : bucket) pieces.push_back(gradients[index].reshape({-1}));
+    // The first bucket also counts the ranks, since a checkpoint may resume on another number of them.
+    if (!share.is_defined()) pieces.push_back(pieces[0].graph().full({1}, 1, pieces[0].dtype()));
     const Tensor sums = distributed::all_reduce(concat(pieces));
+    if (!share.is_defined()) share = 1 / sums[-1];
+    // Dividing each gradient, rather than its bucket, lets the division join the step's kernel.
     for (std::int64_t start = 0; const std::size_t index : bucket) {
       const std::int64_t stop = start + size_of_parameter(parameters[index]);
       gradients[index] = sums.slice(0, {start, stop}).reshape(parameters[index].shape()) * share.to(sums);

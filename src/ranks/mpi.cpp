@@ -69,6 +69,16 @@ struct MpiApi {
   }
 };
 
+const char* environment(const char* name) { return std::getenv(name); }  // NOLINT(concurrency-mt-unsafe)
+
+/// Below four ranks Open MPI sums at one of them while the others wait, which takes twice as long as a ring.
+void prefer_ring() {
+  const char* size = environment("OMPI_COMM_WORLD_SIZE");
+  if (size == nullptr || (std::string_view(size) != "2" && std::string_view(size) != "3")) return;
+  setenv("OMPI_MCA_coll_libnbc_iallreduce_algorithm", "ring",
+         0);  // NOLINT(concurrency-mt-unsafe): as MPI does
+}
+
 class Mpi final : public Communicator, MpiApi {
  public:
   Mpi() {
@@ -76,6 +86,7 @@ class Mpi final : public Communicator, MpiApi {
     int thread_level = 0;
     require_unfinished();
     check(MPI_Initialized(&is_started));
+    if (is_started == 0) prefer_ring();
     check(is_started != 0 ? MPI_Query_thread(&thread_level)
                           : MPI_Init_thread(nullptr, nullptr, thread_serialized, &thread_level));
     allows_threads = thread_level >= thread_serialized;
@@ -157,8 +168,6 @@ class Alone final : public Communicator {
   }
   bool is_done() override { return true; }
 };
-
-const char* environment(const char* name) { return std::getenv(name); }  // NOLINT(concurrency-mt-unsafe)
 
 bool has_host_started_mpi() {
   const auto ask = reinterpret_cast<int (*)(int*)>(dlsym(RTLD_DEFAULT, "MPI_Initialized"));

@@ -45,7 +45,7 @@ def test_results_match_numpy_and_one_process(ranks, wire):
 
 @on_cpu
 def test_the_reference_back_end_has_the_same_gradients():
-    assert_passes(launch(2, "gradients", "reference"))
+    assert_passes(launch(3, "gradients", "reference"))
 
 
 @on_cpu
@@ -129,7 +129,7 @@ def test_gradients_are_reduced_while_the_backward_pass_goes_on():
     loss = nn.Sequential([stage for _ in range(4) for stage in (nn.Dense(1024), plait.tanh)])(x).sum()
     plan = plait.compile([], updates=optim.Sgd(data_parallel=True).minimize(loss)).specialize().text
     steps = [line for line in plan.splitlines() if "collective" in line or "contract" in line]
-    buckets = [i for i, line in enumerate(steps) if "collective" in line and "f32[]" not in line]
+    buckets = [i for i, line in enumerate(steps) if "collective" in line]
     assert len(buckets) == 4 and min(np.diff(buckets)) > 1, plan
 
 
