@@ -23,7 +23,8 @@ def test_only_the_chosen_branch_runs(device):
 
 
 LOOP = """g (float[n, 4] x, int64 most, bool start) => (float[?, 4] y, float[?] sums) {{
-  y, sums = Loop({limits}, x) <body = b (int64 i, bool go, float[?, 4] h) => (bool more, float[?, 4] next, float sum) {{
+  y, sums = Loop({limits}, x) <body = b (int64 i, bool go, float[?, 4] h)
+      => (bool more, float[?, 4] next, float sum) {{
     {step}
     size = ReduceL1<keepdims = 0>(next)
     sum = Identity(size)

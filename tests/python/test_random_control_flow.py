@@ -41,7 +41,8 @@ def program(seed, is_traced, flags):
         if kind < 13:
             state = [a, b]
             if is_traced:
-                return plait.for_loop(decisions[at] if depth == 0 else int(flags[at]), state, lambda _, s: body(s))
+                count = decisions[at] if depth == 0 else int(flags[at])
+                return plait.for_loop(count, state, lambda _, s: body(s))
             for _ in range(flags[at]):
                 state = body(state)
             return state

@@ -59,7 +59,8 @@ def boxes_and_scores(images, classes, count):
 @pytest.mark.parametrize("settings", ["most, overlap, least", "most, overlap", "most"])
 def test_suppression_against_onnxruntime(centred, settings, device):
     model = parse(f"""
-        g (float[b, n, 4] boxes, float[b, c, n] scores, int64[1] most, float[1] overlap, float[1] least) => (int64[k, 3] y) {{
+        g (float[b, n, 4] boxes, float[b, c, n] scores, int64[1] most, float[1] overlap, float[1] least)
+            => (int64[k, 3] y) {{
           y = NonMaxSuppression<center_point_box={centred}>(boxes, scores, {settings})
         }}""")
     all_feeds = []

@@ -5,7 +5,7 @@ namespace {
 
 constexpr int64_t first_opset = 7;
 constexpr int64_t last_opset = 29;
-/// Functions and loops are built in place, so a small file could otherwise ask for any amount of work.
+/// Functions are built in place, so a small file could otherwise ask for any amount of work.
 constexpr int64_t max_nodes = 500'000;
 
 int64_t checked_opset(std::optional<int64_t> opset) {

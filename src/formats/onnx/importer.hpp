@@ -22,7 +22,7 @@ struct Scope {
   AttributeMap attributes_of(const NodeProto& node) const;
 };
 
-/// Walks a model and builds its graph. Functions, branches and loops are built in place.
+/// Walks a model and builds its graph. Functions are built in place.
 class Importer {
  public:
   /// `label` and a node's position stand for the line that built it.
