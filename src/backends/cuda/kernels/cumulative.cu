@@ -19,7 +19,7 @@ struct Lines {
 template <int team, bool only_totals, class T, class Fold>
 void accumulate(const T* x, T* y, const T* carries, Lines lines, Divisor chunks, Divisor inner, T identity,
                 T neutral, Fold fold) {
-  constexpr int batch = 8;
+  constexpr int batch = only_totals ? 16 : 8;  // Loads in flight.
   const int lane = threadIdx.x % team;
   // Totals are taken from the end, so that the next pass finds its start in the cache.
   const Index owner =
