@@ -69,6 +69,16 @@ OPERATIONS = {
         lambda _, x, axes: x.amax(axes, keepdim=True),
         lambda x, axes: [("ReduceMax", [x, np.array(axes)], {})],
     ),
+    "argmax": Operation(
+        lambda _, x, axis: x.argmax(axis, keep_dims=True),
+        lambda _, x, axis: x.argmax(axis, keepdim=True),
+        lambda x, axis: [("ArgMax", [x], {"axis": axis})],
+    ),
+    "function": Operation(
+        lambda p, x, function: getattr(p, function)(x),
+        lambda t, x, function: getattr(t, function)(x),
+        lambda x, function: [(function.capitalize(), [x], {})],
+    ),
     "softmax": Operation(
         lambda _, x, axis: x.softmax(axis),
         lambda _, x, axis: x.softmax(axis),

@@ -71,6 +71,8 @@ def make_model(row: Row, data: Data) -> tuple[bytes | str, Data] | None:
                 constants |= {name: x for name, x in zip(names, inputs) if not isinstance(x, str)}
                 nodes.append(node(operator, names, [str(i)], **attributes))
             nodes[-1].output[0] = "out"
+            if row.operation == "argmax":
+                outputs["out"] = TensorProto.INT64
         case _:
             return None
     graph = helper.make_graph(

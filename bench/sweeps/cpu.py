@@ -102,6 +102,16 @@ def reduce_outer(d: Dice) -> Row:
     return operation(d.choice(["sum", "max"]), {"x": _shape(d)}, axes=d.choice([[0], [1], [0, 1], [0, 2]]))
 
 
+def argmax(d: Dice) -> Row:
+    return operation("argmax", {"x": _shape(d)}, axis=d.choice([2, 2, 1, 0]))
+
+
+def function(d: Dice) -> Row:
+    return operation(
+        "function", {"x": _shape(d)}, function=d.choice(["sin", "cos", "exp", "tanh", "erf", "relu"])
+    )
+
+
 def softmax(d: Dice) -> Row:
     width = d.odd(5, 50_000)
     return case("softmax", m=max(1, d.size(20_000, 2_000_000) // width), n=width)

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <cstring>
 
+#include "core/file_pages.hpp"
 #include "core/text.hpp"
 
 namespace plait::detail {
@@ -29,20 +30,21 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   if (size == 0) return;
   void* address = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
   if (address == MAP_FAILED) refuse(last_error());
-  mapping_.reset(address, [size](void* start) { ::munmap(start, size); });
+  mapping_.reset(address, Unmap{size});
   bytes_ = {static_cast<const char*>(address), size};
 }
 
-Array MappedFile::array(std::string_view elements, const ArrayDescriptor& descriptor) const {
+Array MappedFile::weights(std::string_view elements, const ArrayDescriptor& descriptor) const {
   if (elements.size() != descriptor.byte_size())
     fail("{} takes {} bytes, but the file gives it {}", descriptor, descriptor.byte_size(), elements.size());
   if (elements.empty()) return Array::empty(descriptor);
-  if (reinterpret_cast<std::uintptr_t>(elements.data()) % size_of(descriptor.dtype) == 0)
-    return Array::wrap(const_cast<char*>(elements.data()), descriptor,
-                       {.owner = mapping_, .read_only = true});
-  Array aligned = Array::empty(descriptor);
-  std::memcpy(aligned.data(), elements.data(), elements.size());
-  return aligned;
+  return Array::wrap(const_cast<char*>(elements.data()), descriptor, {.owner = mapping_, .read_only = true});
+}
+
+Array MappedFile::array(std::string_view elements, const ArrayDescriptor& descriptor) const {
+  const Array mapped = weights(elements, descriptor);
+  return reinterpret_cast<std::uintptr_t>(mapped.data()) % size_of(descriptor.dtype) == 0 ? mapped
+                                                                                          : mapped.copy();
 }
 
 }  // namespace plait::detail

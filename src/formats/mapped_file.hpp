@@ -18,6 +18,8 @@ class MappedFile {
   /// The dense array in `elements`, a part of `bytes()` of exactly its size. It is read-only and keeps the
   /// file mapped, or is a copy if the elements are not aligned.
   Array array(std::string_view elements, const ArrayDescriptor& descriptor) const;
+  /// The same even if they are not aligned, for a graph's constant. Most are packed, and then never copied.
+  Array weights(std::string_view elements, const ArrayDescriptor& descriptor) const;
 
  private:
   std::string_view bytes_;

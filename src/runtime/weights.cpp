@@ -1,5 +1,7 @@
 #include "runtime/weights.hpp"
 
+#include "core/file_pages.hpp"
+
 namespace plait::detail {
 
 std::byte* Constant::address() {
@@ -7,6 +9,7 @@ std::byte* Constant::address() {
   if (!resident_) {
     const Array moved = host_.to(processor_->device);
     resident_ = processor_->can_use(moved) ? moved : moved.copy();
+    if (resident_->data() != host_.data()) drop_file_pages(host_);
   }
   return bytes_of(*resident_);
 }
@@ -40,6 +43,7 @@ void Prepared::refresh() {
     if (program.buffers[index].role == Buffer::Role::output) frame.addresses[index] = result;
   }
   plan.run_locked(frame);
+  for (const Array& constant : program.constants) drop_file_pages(constant);
   // Made from constants alone, it is final, and the device no longer needs those.
   if (variables_.empty()) recipe_.reset();
   stamp_.store(stamp, std::memory_order_release);

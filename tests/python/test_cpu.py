@@ -36,6 +36,8 @@ BOUNDS = {
     "log": (plait.log, np.log, (0, 4), 1.5),
     "tanh": (plait.tanh, np.tanh, (-10, 10), 2),
     "erf": (plait.erf, oracles.erf, (-5, 5), 2),
+    "sin": (plait.sin, np.sin, (-31000, 31000), 2),
+    "cos": (plait.cos, np.cos, (-31000, 31000), 2),
     "sigmoid": (plait.sigmoid, oracles.sigmoid, (-87, 20), 3),
 }
 
@@ -88,6 +90,8 @@ def test_special_values(name):
     x = np.float32(
         [0, -0.0, np.inf, -np.inf, np.nan, -np.nan, -1000, -3e38, *([1] if name == "log" else [1000, 3e38])]
     )
+    if name in ("sin", "cos"):
+        x = x[:6]  # Large finite arguments give nothing special.
     assert_same(evaluate(build, [x], "cpu")[0], function(x.astype(np.float64)))
 
 
@@ -104,7 +108,7 @@ def lesser_instruction_sets():
 def test_instruction_set(target):
     files = [
         str(Path(__file__).with_name(f"test_{name}.py"))
-        for name in ("cpu", "operations", "gru", "random_graphs")
+        for name in ("cpu", "cpu_kernels", "operations", "gru", "random_graphs")
     ]
     report = run_python(
         "-m",

@@ -134,3 +134,19 @@ def test_attention(queries, keys, depth, mask_shape, keys_first):
     assert_close(
         *evaluate_alone_and_shared(build, arrays), weights / weights.sum(-1, keepdims=True) @ v, slack=4
     )
+
+
+@pytest.mark.parametrize("shape", [(5, 700, 3), (40, 3, 300), (300, 70, 1), (2, 1, 9)])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_positions_and_short_reductions(shape, axis):
+    rng = np.random.default_rng(axis)
+    x = rng.choice(
+        np.float32([0, -0.0, 1, -2, 3, np.inf, -np.inf, np.nan]), shape, p=[0.19] * 5 + [0.02, 0.02, 0.01]
+    )
+    results = evaluate_alone_and_shared(
+        lambda x: [x.argmax(axis), x.argmin(axis), x.max(axis), x.sum(axis)], [x]
+    )
+    for actual, expected in zip(
+        results, [x.argmax(axis), x.argmin(axis), x.max(axis), x.sum(axis)], strict=True
+    ):
+        np.testing.assert_array_equal(actual, expected)

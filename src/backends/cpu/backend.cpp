@@ -6,6 +6,7 @@
 #include "backends/cpu/lstm.hpp"
 #include "backends/cpu/machine.hpp"
 #include "backends/cpu/ordering.hpp"
+#include "backends/cpu/quantized.hpp"
 #include "backends/cpu/task.hpp"
 #include "backends/cpu/tile.hpp"
 #include "ops/build.hpp"
@@ -26,13 +27,12 @@ std::unique_ptr<Task> make_task(const Step& step, int threads) {
   }
   const auto& call = std::get<CallStep>(step.work);
   const std::string_view name = call.op->name;
-  if (name == "attention") return make_attention_task(call, threads);
+
   if (name.starts_with("gru_loop")) return make_gru_task(call, threads);
   if (Cumulation::is_one(name)) return make_cumulative_task(call, threads);
   if (name == "top_k_rows" && is_nearly_a_sort(call)) return make_sort_task(call, threads);
   if (const CallKernel* kernel = find_call_kernel(name)) return kernel->make(call, threads);
   if (is_lstm_or_rnn_loop(name)) return make_lstm_task(call, threads);
-  if (name.starts_with("hamming")) return make_hamming_task(call, threads);
   if (auto plain = name == "max_pool" ? make_plain_pool_task(call, threads) : nullptr) return plain;
   if (name.starts_with("max_pool")) return make_max_pool_task(call, threads);
   return name == "top_k_rows" ? make_top_k_task(call, threads) : make_scatter_task(call, threads);
@@ -122,6 +122,20 @@ bool is_worth_packing(const Call& call) {
          call.type(1).size() >= 1024 && columns > 1 && 3 * columns >= gemm().panel_width;
 }
 
+/// A short reduction over a middle axis as elementwise work on its slices, so that tiles can span many rows.
+std::optional<Tensors> unroll_reduction(const Call& call) {
+  const Ints axes = reduced_axes(call);
+  if (axes.size() != 1 || call.dtype(0) != f32 || call->flag("is_split")) return std::nullopt;
+  const Shape shape = call.sizes(0);
+  const int64_t extent = shape[axes[0]], inner = element_count(part(shape, axes[0] + 1));
+  if (extent > 16 || inner < 4 || extent * inner > 512 || call.type(0).size() < 8192) return std::nullopt;
+  const ScalarOp op = call.node().op->scalar;
+  Tensor total = call[0].slice(axes[0], {0, 1});
+  for (int64_t i = 1; i < extent; ++i)
+    total = apply(to_string(op), {total, call[0].slice(axes[0], {i, i + 1})});
+  return total.reshape(call.result_type().shape);
+}
+
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const BackendOptions& options) : threads_(std::min(options.threads, most_threads)) {
@@ -131,11 +145,9 @@ class CpuBackend final : public Backend {
   bool claims(const Call& call) const override {
     const Node& node = call.node();
     if (const CallKernel* kernel = find_call_kernel(node.op->name)) return kernel->accepts(call);
-    if (node.is("hamming_rows") || node.is("hamming_top_k")) return call.type(0).size() != 0;
     if (Cumulation::is_claimable(call)) return true;
     if (node.is("contract") && call.dtype(0) == f64) return !is_dot_products(call);
     if (call.size() == 0 || call.dtype(0) != f32) return false;
-    if (node.is("attention")) return call.type(1).size() != 0;
     if (is_pooling(node)) return fits_32_bits(PoolGeometry::of(node.attributes));
     // A few steps are faster unrolled: their weights are then packed once, not on every run.
     if (is_recurrent(node)) return call.result_type().sizes()[0] >= 4;
@@ -147,6 +159,9 @@ class CpuBackend final : public Backend {
     const Node& node = call.node();
     if (std::optional<Tensors> fused = fuse_hamming_top_k(call)) return fused;
     if (std::optional<Tensors> sliding = rewrite_sliding(call, is_weight)) return sliding;
+    if (node.op->kind == OpKind::reduce) return unroll_reduction(call);
+    if (node.is("quantized_matmul") && !call->has("packed_width") && call.dtype(0) != f64)
+      return pack_quantized(call);
     if (node.is("top_k_rows") && size_of(call.dtype(0)) < 4) return in_wider_type(call);
     const bool has_f32_kernel = node.is("contract") || node.is("attention") || node.is("scatter_add") ||
                                 is_pooling(node) || is_recurrent(node);

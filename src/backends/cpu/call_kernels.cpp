@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "backends/cpu/quantized.hpp"
 #include "plait/ops/scatter.hpp"
 
 namespace plait::detail::cpu {
@@ -32,6 +33,10 @@ bool accepts_gather(const Call& call) {
   return has_elements(call) && call.dtype(1) == i64 && call.result_type().size() >= 1 << 14;
 }
 
+bool is_f32(const Call& call) { return call.dtype(0) == f32; }
+bool accepts_attention(const Call& call) { return is_f32(call) && call.type(1).size() != 0; }
+bool accepts_extremum(const Call& call) { return is_f32(call) && call.type(0).size() < (1 << 30); }
+
 bool accepts_scatter(const Call& call) {
   if (!has_elements(call) || call.dtype(1) != i64) return false;
   return call->choice<ScatterMode>("mode") == ScatterMode::set ||
@@ -42,11 +47,17 @@ bool accepts_scatter(const Call& call) {
 
 const CallKernel* find_call_kernel(std::string_view operation) {
   static constexpr auto kernels = std::to_array<CallKernel>({
+      {"argmax", accepts_extremum, make_extremum_task},
+      {"argmin", accepts_extremum, make_extremum_task},
+      {"attention", accepts_attention, make_attention_task},
       {"eliminate", has_elements, make_eliminate_task},
       {"fft_columns", accepts_fft, make_fft_task},
       {"fft_rows", accepts_fft, make_fft_task},
       {"gather_rows", accepts_gather, make_gather_task},
+      {"hamming_rows", has_elements, make_hamming_task},
+      {"hamming_top_k", has_elements, make_hamming_task},
       {"irfft_rows", accepts_fft, make_fft_task},
+      {"quantized_matmul", is_f32, make_quantized_task},
       {"reinterpret", has_elements, make_reinterpret_task},
       {"resample", [](const Call& call) { return size_of(call.dtype(0)) == 4; }, make_resample_task},
       {"rfft_rows", accepts_fft, make_fft_task},

@@ -3,7 +3,7 @@
 #include "backends/cpu/task.hpp"
 #include "ir/operation.hpp"
 
-// The hand-written kernels that need no rewriting of their operands.
+// The hand-written kernels that an operation's name alone chooses.
 namespace plait::detail::cpu {
 
 struct CallKernel {

@@ -1,5 +1,7 @@
 // The vector machine that runs chains of f32 operations.
 
+#include <algorithm>
+
 #include "backends/cpu/machine.hpp"
 #include "backends/cpu/tile.hpp"
 
@@ -181,10 +183,22 @@ HWY_NOINLINE HWY_FLATTEN void sweep_tile(std::span<const ChainOp> chain, std::by
   }
 }
 
+/// How many columns of a long row come before the first that its chain stores to a whole cache line.
+int64_t unaligned_columns(std::span<const ChainOp> chain, std::byte* const* slots, TileShape shape) {
+  // Where a sum starts must not depend on addresses.
+  if (shape.rows > 1 || shape.columns < 1024 ||
+      std::ranges::count(chain, ChainOp::Code::sum, &ChainOp::code) != 0)
+    return 0;
+  return static_cast<int64_t>(-reinterpret_cast<std::uintptr_t>(slots[chain.back().a.slot]) % 64 /
+                              sizeof(float));
+}
+
 void run_chain(std::span<const ChainOp> chain, std::byte* const* slots, TileShape shape) {
-  const int64_t wide = shape.columns - shape.columns % (int64_t{accumulator_width} * lanes);
+  const int64_t head = unaligned_columns(chain, slots, shape);
+  const int64_t wide = shape.columns - (shape.columns - head) % (int64_t{accumulator_width} * lanes);
   const int64_t tall = shape.rows - shape.rows % accumulator_width;
-  if (wide > 0) sweep_tile<Sweep::across>(chain, slots, 0, shape.rows, 0, wide);
+  if (head > 0) sweep_tile<Sweep::single>(chain, slots, 0, 1, 0, head);
+  if (wide > 0) sweep_tile<Sweep::across>(chain, slots, 0, shape.rows, head, wide);
   if (wide == shape.columns) return;
   if (tall > 0) sweep_tile<Sweep::down>(chain, slots, 0, tall, wide, shape.columns);
   sweep_tile<Sweep::single>(chain, slots, tall, shape.rows, wide, shape.columns);

@@ -36,15 +36,26 @@ class Row {
   HWY_INLINE float* b(std::size_t op) const { return start(work_[op].b); }
 
   /// Gives the partial sums of `function(read)`, where `read` loads from any row at the current column.
-  template <bool stores, class Function>
+  template <bool stores, bool sums_up, class Function>
   HWY_INLINE Vector map(int64_t columns, const Function& function) const {
     constexpr int64_t width = 4;
     float* result = a(work_.size() - 1);
-    const bool streams =
-        work_.back().code == Code::stream && reinterpret_cast<std::uintptr_t>(result) % 64 == 0;
+    const bool streams = work_.back().code == Code::stream && !sums_up && columns >= 256;
     const auto [first_ahead, second_ahead] = ahead_;
     Vector sums[width] = {splat(0), splat(0), splat(0), splat(0)};
     int64_t column = 0;
+    const auto by_vectors = [&](int64_t end) {
+      for (; column < end; column += lanes) {
+        const Partial partial(end - column);
+        const Vector value = function([&](const float* row) { return partial.load(row + column); });
+        sums[0] = sums[0] + hn::IfThenElseZero(partial.mask(), value);
+        if (stores) partial.store(value, result + column);
+      }
+      column = end;
+    };
+    // Stores then fill whole cache lines. A sum's bits must not depend on addresses.
+    if (!sums_up && columns >= 256)
+      by_vectors(static_cast<int64_t>(-reinterpret_cast<std::uintptr_t>(result) % 64 / sizeof(float)));
     for (; column + width * lanes <= columns; column += width * lanes) {
       Vector values[width];
       unrolled<width>([&](int64_t i) {
@@ -60,12 +71,7 @@ class Row {
       else if (stores)
         unrolled<width>([&](int64_t i) { store(values[i], result + column + i * lanes); });
     }
-    for (; column < columns; column += lanes) {
-      const Partial partial(columns - column);
-      const Vector value = function([&](const float* row) { return partial.load(row + column); });
-      sums[0] = sums[0] + hn::IfThenElseZero(partial.mask(), value);
-      if (stores) partial.store(value, result + column);
-    }
+    by_vectors(columns);
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 
@@ -83,26 +89,27 @@ class Row {
 HWY_INLINE void exponentiate(const Row& row, int64_t columns) {
   const float* x = row.a(0);
   const Vector shift = splat(*row.a(1));
-  store(row.map<true>(columns, [&](auto read) { return exp(read(x) - shift); }), row.a(3));
+  store(row.map<true, true>(columns, [&](auto read) { return exp(read(x) - shift); }), row.a(3));
 }
 
 HWY_INLINE void scale(const Row& row, int64_t columns) {
   const float* x = row.a(0);
   const Vector factor = splat(*row.a(1));
-  row.map<true>(columns, [&](auto read) { return read(x) * factor; });
+  row.map<true, false>(columns, [&](auto read) { return read(x) * factor; });
 }
 
 HWY_INLINE void sum_squared_deviations(const Row& row, int64_t columns) {
   const float* x = row.a(0);
   const Vector mean = splat(*row.a(1));
-  store(row.map<false>(columns, [&](auto read) { return (read(x) - mean) * (read(x) - mean); }), row.a(3));
+  store(row.map<false, true>(columns, [&](auto read) { return (read(x) - mean) * (read(x) - mean); }),
+        row.a(3));
 }
 
 HWY_INLINE void normalize(const Row& row, int64_t columns) {
   const float *x = row.a(0), *gain = row.a(3), *bias = row.b(3);
   const Vector mean = splat(*row.a(1)), factor = splat(*row.a(2));
-  row.map<true>(columns,
-                [&](auto read) { return hn::MulAdd((read(x) - mean) * factor, read(gain), read(bias)); });
+  row.map<true, false>(
+      columns, [&](auto read) { return hn::MulAdd((read(x) - mean) * factor, read(gain), read(bias)); });
 }
 
 template <auto run_row>

@@ -68,8 +68,10 @@ class ContractionTask final : public Task {
     const int64_t width = gemm_.panel_width, cache = l2_bytes() / int64_t{sizeof(float)};
     // Read in place, `b` comes from memory fastest as a few long rows at a time.
     const bool streams_b = step_.packed_width == 0 && !packs_b_ && step_.columns() > width;
-    const int64_t deepest = streams_b ? 16 : packs_a_ ? 256 : std::min<int64_t>(1024, cache / (4 * width));
-    depth_block_ = std::min(step_.depth(), even_part(step_.depth(), deepest, gemm_.lanes));
+    const int64_t deepest = streams_b  ? (step_.columns() >= 1024 ? 8 : 64)
+                            : packs_a_ ? 256
+                                       : std::min<int64_t>(1024, cache / (4 * width));
+    depth_block_ = std::min(step_.depth(), even_part(step_.depth(), deepest, streams_b ? 1 : gemm_.lanes));
     const int64_t widest =
         streams_b ? 4096 / step_.rows() : std::min<int64_t>(cache / (packs_b_ ? 2 : 4) / depth_block_, 256);
     // Weights are fetched ahead, so it is `a` that should stay in the cache. Other blocks of rows pack again.
@@ -79,7 +81,11 @@ class ContractionTask final : public Task {
                                                         : most_waiting_rows;
     const int64_t batches = step_.batches();
     const int64_t shares = batches >= 4 * int64_t{threads()} ? 1 : threads() / std::gcd(threads(), batches);
-    grid_ = Grid({step_.rows(), step_.columns()}, shares, packs_b_,
+    using enum Grid::Access;
+    grid_ = Grid({step_.rows(), step_.columns()}, shares,
+                 packs_b_                  ? packing
+                 : step_.packed_width != 0 ? panels
+                                           : in_place,
                  {tallest, std::max(widest / width * width, width)});
     row_block_ = grid_.largest().rows;
     column_block_ = grid_.largest().columns;
@@ -96,7 +102,7 @@ class ContractionTask final : public Task {
     }
     product.b_depth_stride = step_.b.depth.strides[0];
     product.b_panel_stride = step_.packed_width != 0 ? depth * width : width;
-    product.b = b + block.column / width * product.b_panel_stride + k * product.b_depth_stride;
+    product.b = b + block.column * (step_.packed_width != 0 ? depth : 1) + k * product.b_depth_stride;
     if (step_.packed_width == 0) return;
     const int64_t next_column =
         block.column + block.columns < step_.columns() ? block.column + block.columns : 0;

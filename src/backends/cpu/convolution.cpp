@@ -16,6 +16,12 @@ constexpr std::array counts = {&Stencil::images, &Stencil::groups, &Stencil::gro
 constexpr std::array pairs = {&Stencil::input,   &Stencil::output,    &Stencil::kernel,
                               &Stencil::strides, &Stencil::dilations, &Stencil::before};
 
+/// Whether channels should fill the vectors even at the cost of transposing: when a plane's pixels are too
+/// few to, or its taps so many that reading them unaligned costs more.
+bool is_worth_transposing(int64_t channels, int64_t pixels, int64_t taps) {
+  return channels >= 16 && (pixels <= 3 * int64_t{gemm().lanes} || taps >= 36);
+}
+
 /// A call's images as NCHW, however they lie in memory. With one spatial axis they have one row.
 class Problem {
  public:
@@ -45,6 +51,11 @@ class Problem {
   bool has_channels_last() const {
     return node_of(images).is("view") && stencil.groups * stencil.group_inputs > 1 &&
            window_of(node_of(images)).strides[1] == 1;
+  }
+
+  bool prefers_channels_last() const {
+    return has_channels_last() ||
+           is_worth_transposing(stencil.groups, stencil.output[0] * stencil.output[1], stencil.taps());
   }
 
   /// The result as NCHW.
@@ -97,7 +108,7 @@ std::optional<Tensor> convolve(Problem& problem, const Tensor& weight, bool is_f
   const int64_t outputs = stencil.group_outputs, pixels = stencil.output[0] * stencil.output[1];
   stencil.tile = is_fixed ? winograd_tile(stencil) : 0;
   if (stencil.tile != 0) return problem.apply(Method::winograd, winograd_weights(weight, stencil.tile));
-  if (stencil.group_inputs == 1 && outputs == 1 && problem.has_channels_last())
+  if (stencil.group_inputs == 1 && outputs == 1 && problem.prefers_channels_last())
     return problem.apply(Method::channels_last, weight.flatten(1).transpose());
 
   // The other methods put pixels in the vectors, so they keep NCHW images as they are.
@@ -112,7 +123,16 @@ std::optional<Tensor> convolve(Problem& problem, const Tensor& weight, bool is_f
                                             : wastes_lanes && !problem.has_channels_last();
   if (is_planar && (pixels >= 32 || outputs == 1) && stencil.fits_scratch())
     return problem.apply(Method::planar, weight);
-  return std::nullopt;
+
+  // A few channels are slow to transpose, and a matrix product can read them where they are.
+  if (stencil.groups > 1 || stencil.group_inputs >= 8 || problem.has_channels_last()) return std::nullopt;
+  const std::vector<Slide> slides =
+      joined(std::vector{still(stencil.images), still(stencil.group_inputs)}, problem.slides);
+  const Window patches = patches_of(slides).permuted({0, 2, 3, 1, 6, 7});
+  return contract(view(pad_for(problem.images, slides, 0.0), patches),
+                  weight.reshape({outputs, -1, stencil.kernel[0], stencil.kernel[1]}).permute({1, 2, 3, 0}),
+                  0, 3)
+      .permute({0, 3, 1, 2});
 }
 
 /// How many elements each window along an axis holds, as a constant.
@@ -133,12 +153,23 @@ std::optional<Tensors> rewrite_average(const Call& call) {
   const bool is_global = problem.stencil.output == Stencil::Pair{1, 1};
   if (is_global || !problem.stencil.fits_scratch()) return std::nullopt;
   problem.stencil.fold = Stencil::Fold::sum;
-  const Tensor sums = problem.apply(problem.has_channels_last() ? Method::channels_last : Method::planar,
+  const Tensor sums = problem.apply(problem.prefers_channels_last() ? Method::channels_last : Method::planar,
                                     constant(call.graph(), 0.0, f32));
   const auto along = [&](int axis) {
     return window_counts(call.graph(), problem.slides[axis], call->flag("count_padding"));
   };
   return problem.in_own_layout(sums / (along(0).expand_dims(1) * along(1)).contiguous());
+}
+
+std::optional<Tensors> rewrite_max_pool(const Call& call) {
+  const PoolGeometry pool = PoolGeometry::of(call.node().attributes);
+  const bool is_planar = pool.kernel[0] == 1 && pool.kernel[1] == 1 && pool.kernel[3] > 1;
+  if (!is_planar ||
+      !is_worth_transposing(pool.input[1], pool.output[2] * pool.output[3], pool.kernel[2] * pool.kernel[3]))
+    return std::nullopt;
+  // Stored with the channels last, it is then pooled in that order.
+  const Tensor stored = call[0].permute({0, 1, 3, 4, 2}).contiguous().permute({0, 1, 4, 2, 3});
+  return apply_all("max_pool", {stored}, call.node().attributes);
 }
 
 }  // namespace
@@ -176,6 +207,7 @@ Attributes Stencil::attributes() const {
 
 std::optional<Tensors> rewrite_sliding(const Call& call,
                                        const std::function<bool(const Tensor&)>& is_weight) {
+  if (call.node().is("max_pool") && call.dtype(0) == f32) return rewrite_max_pool(call);
   const bool is_average = call.node().is("average_pool_2d");
   if ((!is_average && !call.node().is("convolution")) || call.dtype(0) != f32 || call.type(0).rank() > 4 ||
       call.type(0).size() == 0 || call->choice<Layout>("layout") == Layout::chwn)

@@ -40,7 +40,7 @@ struct Stencil {
   Attributes attributes() const;
 };
 
-/// For `Target::rewrite`: a faster form of a "convolution" or an "average_pool_2d", if there is one.
+/// For `Target::rewrite`: a faster form of a convolution or a pooling, if there is one.
 std::optional<Tensors> rewrite_sliding(const Call& call, const std::function<bool(const Tensor&)>& is_weight);
 
 /// Weights `[O, C, 3, 3]` transformed for tiles of that side, as `[panel, (tile + 2)^2, C, panel width]`.

@@ -35,7 +35,7 @@ class Epilogue {
     const Epilogue& epilogue_;
     const Frame& frame_;
     Slots slots_;
-    std::array<Upcoming, 3> upcoming_;
+    std::array<Upcoming, most_upcoming> upcoming_;
   };
 
  private:

@@ -81,7 +81,9 @@ Tiling choose_tiling(const FusedStep& step) {
   // tile.
   const int64_t tile =
       first.reduced_rank > 0 && !tiling.recomputes ? tiling.shape.rows * tiling.shape.columns : 0;
-  if (bytes > l2_bytes()) tiling.prefetch_distance = std::max<int64_t>(tile, 1024);
+  // The hardware keeps up with one light pass as far as the last cache.
+  const bool is_light = first.reduced_rank == 0 && first.instructions.size() <= 4;
+  if (bytes > (is_light ? 12 : 1) * l2_bytes()) tiling.prefetch_distance = std::max<int64_t>(tile, 1024);
   tiling.streams = bytes >= smallest_streamed_bytes;
   return tiling;
 }

@@ -19,16 +19,20 @@ namespace plait::detail::cpu::HWY_NAMESPACE {
 constexpr int panel_vectors = vector_registers / 8;
 constexpr int64_t panel_width = int64_t{panel_vectors} * lanes;
 
-/// Memory to fetch, a little at each step of the depth.
-struct Stream {
+/// Memory to fetch during a tile. Asking for it all at once would stall the multipliers.
+struct Ahead {
+  /// A stream that moves on at each step of the depth.
   const float* next;
   int64_t step;
+  /// Rows as wide as the tile, one of which is fetched every `gap` steps.
+  std::span<const float* const> rows;
+  int64_t gap;
 };
 
 /// A ragged tile ends within its last vector.
 template <int rows, int vectors, bool is_ragged>
 HWY_FLATTEN void multiply_tile(const BlockProduct& product, const int64_t* row_offsets, const float* b,
-                               float* c, Stream ahead) {
+                               float* c, const Ahead& ahead) {
   const Partial last((product.columns - 1) % lanes + 1);
   const auto read = [&](const float* row, int64_t j) {
     return is_ragged && j == vectors - 1 ? last.load(row + j * lanes) : load(row + j * lanes);
@@ -42,16 +46,26 @@ HWY_FLATTEN void multiply_tile(const BlockProduct& product, const int64_t* row_o
         [&](int64_t j) { sums[i][j] = product.accumulates ? read(c + i * c_stride, j) : splat(0); });
   });
   const int64_t b_stride = product.b_depth_stride;
-  for (const int64_t *offset = product.a.second, *end = offset + product.depth; offset != end;
-       ++offset, b += b_stride) {
-    __builtin_prefetch(ahead.next, 0, 2);
-    ahead.next += ahead.step;
-    Vector row[vectors];
-    unrolled<vectors>([&](int64_t j) { row[j] = read(b, j); });
-    unrolled<rows>([&](int i) {
-      const Vector factor = splat(a[i][*offset]);
-      unrolled<vectors>([&](int j) { sums[i][j] = hn::MulAdd(factor, row[j], sums[i][j]); });
-    });
+  const float* next = ahead.next;
+  const int64_t step = ahead.step, *offset = product.a.second, *end = offset + product.depth;
+  for (auto fetched = ahead.rows.begin(); offset != end;) {
+    const int64_t* pause = end;
+    if (fetched != ahead.rows.end()) {
+      unrolled<(vectors * lanes + 15) / 16>([&](int64_t line) { prefetch(*fetched + 16 * line); });
+      ++fetched;
+      pause = std::min(offset + ahead.gap, end);
+    }
+    do {
+      __builtin_prefetch(next, 0, 2);
+      next += step;
+      Vector row[vectors];
+      unrolled<vectors>([&](int64_t j) { row[j] = read(b, j); });
+      unrolled<rows>([&](int i) {
+        const Vector factor = splat(a[i][*offset]);
+        unrolled<vectors>([&](int j) { sums[i][j] = hn::MulAdd(factor, row[j], sums[i][j]); });
+      });
+      b += b_stride;
+    } while (++offset != pause);
   }
   unrolled<rows>([&](int i) {
     unrolled<vectors>([&](int64_t j) {
@@ -76,6 +90,9 @@ void multiply(const BlockProduct& product) {
   const int64_t height = product.rows / strips, taller = product.rows % strips;
   const int64_t share =
       product.next_panel != nullptr ? std::min<int64_t>(ceil_div(panel_width, strips), 16) : 0;
+  const int64_t gap = product.upcoming.empty()
+                          ? 0
+                          : std::max<int64_t>(product.depth / (std::ssize(product.upcoming) * strip_rows), 1);
   const float* panel = product.b;
   for (int64_t column = 0; column < product.columns; column += panel_width, panel += product.b_panel_stride) {
     const int64_t columns = std::min(product.columns - column, panel_width),
@@ -86,15 +103,15 @@ void multiply(const BlockProduct& product) {
                                                                  : product.next_panel;
     for (int64_t strip = 0, row = 0; strip < strips; ++strip) {
       const int64_t rows = height + (strip < taller ? 1 : 0);
+      std::array<const float*, most_upcoming * strip_rows> fetched;
+      std::size_t count = 0;
       for (const Upcoming& matrix : product.upcoming) {
-        for (int64_t i = row; i < row + rows; ++i) {
-          for (int64_t j = 0; j < vectors * lanes; j += 16)
-            prefetch(matrix.data + i * matrix.row_stride + column + j);
-        }
+        for (int64_t i = row; i < row + rows; ++i)
+          fetched[count++] = matrix.data + i * matrix.row_stride + column;
       }
-      tiles[first_tile + (rows - 1) * panel_vectors](product, product.a.first + row, panel,
-                                                     product.c + row * product.c_stride + column,
-                                                     {next + strip * share * product.depth, share});
+      tiles[first_tile + (rows - 1) * panel_vectors](
+          product, product.a.first + row, panel, product.c + row * product.c_stride + column,
+          {next + strip * share * product.depth, share, {fetched.data(), count}, gap});
       row += rows;
     }
   }

@@ -26,6 +26,8 @@ struct Upcoming {
   int64_t row_stride;
 };
 
+inline constexpr std::size_t most_upcoming = 3;
+
 /// `c = a @ b`, or `c += a @ b`.
 struct BlockProduct {
   int64_t rows;

@@ -7,19 +7,20 @@
 
 namespace plait::detail::cpu {
 
-Grid::Grid(TileShape whole, int64_t shares, bool packs, TileShape most) : whole_(whole) {
+Grid::Grid(TileShape whole, int64_t shares, Access access, TileShape most) : whole_(whole) {
   const int64_t width = gemm().panel_width, lanes = gemm().lanes;
   double least = std::numeric_limits<double>::infinity();
   for (int64_t down = 1; down <= shares; ++down) {
     if (shares % down != 0) continue;
     const int64_t across = shares / down;
-    const TileShape share = {ceil_div(whole.rows, down), round_up(ceil_div(whole.columns, across), width)};
+    const TileShape share = {ceil_div(whole.rows, down), round_up(ceil_div(whole.columns, across),
+                                                                  access == Access::panels ? width : lanes)};
     // Reading the right operand takes as long as some rows of arithmetic, and hides behind them unless it is
     // packed. Sharing by columns reads the left one from other cores' caches, and the next step's too.
     const auto rows = static_cast<double>(share.rows);
     const auto vectors = static_cast<double>(ceil_div(std::min(share.columns, whole.columns), lanes));
-    const double cost =
-        (packs ? rows + 8 : std::max(rows, 24 + rows / 4) + 2) * (vectors + 1.5) * (across > 1 ? 1.04 : 1);
+    const double cost = (access == Access::packing ? rows + 8 : std::max(rows, 24 + rows / 4) + 2) *
+                        (vectors + 1.5) * (across > 1 ? 1.04 : 1);
     if (cost >= least) continue;
     least = cost;
     share_ = share;

@@ -16,12 +16,15 @@ struct Block {
 };
 
 /// A product's result cut into equal shares for threads, and each share into blocks for the caches. Blocks
-/// start at whole panels, and are numbered share by share.
+/// are numbered share by share.
 class Grid {
  public:
+  /// How the right operand is read: from panels made beforehand, at which blocks must then start; as it lies;
+  /// or from panels that each share of the rows packs for itself.
+  enum class Access : std::uint8_t { panels, in_place, packing };
+
   Grid() = default;
-  /// `packs` tells whether each share of the rows must pack the right operand for itself.
-  Grid(TileShape whole, int64_t shares, bool packs, TileShape most);
+  Grid(TileShape whole, int64_t shares, Access access, TileShape most);
 
   int64_t blocks() const { return shares_.rows * shares_.columns * blocks_.rows * blocks_.columns; }
   Block block(int64_t index) const;

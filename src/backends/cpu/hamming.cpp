@@ -4,6 +4,7 @@
 
 #include "backends/cpu/machine.hpp"
 #include "backends/cpu/task.hpp"
+#include "backends/cpu/tile.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/hamming.cpp"
@@ -121,6 +122,28 @@ class HammingTask final : public Task {
     std::memcpy(to + whole * stride, code + 4 * whole, bytes_ % 4);
   }
 
+  /// Lays up to a group of codes out as `[word, code]`.
+  HWY_INLINE void turn(const std::byte* codes, int64_t count, Word* group) const {
+    if (bytes_ % 4 != 0 || words_ < 4) {
+      for (int64_t i = 0; i < count; ++i) spread(codes + i * bytes_, group + i, group_codes);
+      return;
+    }
+    const std::array<TileView, 2> views = {
+        {{reinterpret_cast<std::byte*>(group), group_codes, 1}, {const_cast<std::byte*>(codes), 1, words_}}};
+    transpose_({words_, count}, views.data());
+  }
+
+  /// Replaces the largest entry of a heap with a smaller one.
+  HWY_INLINE void replace_worst(int64_t* heap, int64_t entry) const {
+    int64_t hole = 0;
+    for (int64_t child = 1; child < k_; child = 2 * hole + 1) {
+      child += heap[std::min(child + 1, k_ - 1)] > heap[child] ? 1 : 0;
+      if (heap[child] <= entry) break;
+      heap[std::exchange(hole, child)] = heap[child];
+    }
+    heap[hole] = entry;
+  }
+
   HWY_FLATTEN void search(const Frame& frame, int thread, int64_t batch, int64_t first_query,
                           int64_t part) const {
     const int64_t count = std::min(block_queries_, queries_ - first_query);
@@ -142,9 +165,8 @@ class HammingTask final : public Task {
     const int64_t end = codes_ * (part + 1) / parts_;
     for (int64_t first = codes_ * part / parts_; first < end; first += block_codes_) {
       const int64_t held = std::min(block_codes_, end - first);
-      for (int64_t i = 0; i < held; ++i)
-        spread(codes + (first + i) * bytes_, block + i / group_codes * group_codes * words_ + i % group_codes,
-               group_codes);
+      for (int64_t i = 0; i < held; i += group_codes)
+        turn(codes + (first + i) * bytes_, std::min(group_codes, held - i), block + i * words_);
       for (int64_t query = 0; query < count; ++query) {
         if (k_ == 0)
           store_distances(frame, block, held, queries + query * words_, (first_row + query) * codes_ + first);
@@ -181,12 +203,16 @@ class HammingTask final : public Task {
       if (HWY_LIKELY(hn::AllFalse(Words(), hn::Lt(hn::BitCast(Words(), nearest), bound)))) continue;
       Word spilled[group_codes];
       unrolled<group_vectors>([&](int64_t i) { hn::StoreU(distances[i], Unsigned(), spilled + i * lanes); });
-      for (int64_t i = 0; i < std::min(group_codes, held - group); ++i) {
+      std::uint64_t nearer = 0;
+      unrolled<group_vectors>([&](int i) {
+        std::array<std::uint8_t, 8> bits = {};
+        hn::StoreMaskBits(Words(), hn::Lt(hn::BitCast(Words(), distances[i]), bound), bits.data());
+        nearer |= std::bit_cast<std::uint64_t>(bits) << i * lanes;
+      });
+      for (; nearer != 0 && group + std::countr_zero(nearer) < held; nearer &= nearer - 1) {
+        const int i = std::countr_zero(nearer);
         const int64_t entry = int64_t{spilled[i]} << position_bits | (first + group + i);
-        if (entry >= heap[0]) continue;
-        std::pop_heap(heap, heap + k_);
-        heap[k_ - 1] = entry;
-        std::push_heap(heap, heap + k_);
+        if (entry < heap[0]) replace_worst(heap, entry);
       }
       bound = worst();
     }
@@ -194,7 +220,8 @@ class HammingTask final : public Task {
 
   void finish(const Frame& frame, int64_t row) const {
     int64_t* entries = heap_of(frame, row, 0);
-    std::partial_sort(entries, entries + k_, entries + parts_ * k_);
+    std::nth_element(entries, entries + k_ - 1, entries + parts_ * k_);
+    std::sort(entries, entries + k_);
     for (int64_t i = 0; i < k_; ++i) {
       const int64_t distance = entries[i] >> position_bits;
       store_distance(frame, row * k_ + i, largest_ ? 8 * bytes_ - distance : distance);
@@ -203,6 +230,7 @@ class HammingTask final : public Task {
   }
 
   const CallStep& step_;
+  TileLoop transpose_ = transposing_copy();
   int64_t batches_, queries_, codes_, bytes_, words_;
   /// 0 when every distance is stored.
   int64_t k_;

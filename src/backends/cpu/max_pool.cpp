@@ -128,18 +128,38 @@ class MaxPoolTask final : public PoolTask {
     const BufferView& indices = step_.outputs[1];
     const int64_t width = pool_.output[3], stride = pool_.strides[3];
     for_rows(frame, thread, first, end, [&](int64_t row, int64_t batch, std::span<const Line> lines) {
+      for (int64_t i = 0; i < pool_.strides[2] * pool_.input[3] && pool_.input[3] < prefetch_distance;
+           i += 16)
+        prefetch(x.data() + batch * batch_size_ + lines.back().position + prefetch_distance + i);
       for (int64_t column = 0; column < width; column += lanes) {
-        Vector best = splat(-infinity);
+        const auto read = [&](Line line, Index start) {
+          return load_strided(x, batch * batch_size_ + line.position + start, stride);
+        };
+        // Plain comparisons are right unless a window holds a NaN or nothing but -inf.
+        Vector best = splat(-infinity), sum = splat(0);
         WordVector winner = splat_word(-1);
         for_each_tap(
             lines, column, [&](Line line, Index start, WordVector, auto is_inside, WordVector index) {
-              const Vector value = load_strided(x, batch * batch_size_ + line.position + start, stride);
-              const Mask stays = hn::AndNot(hn::RebindMask(Floats(), hn::Lt(winner, splat_word(0))),
-                                            hn::Or(hn::Le(value, best), hn::IsNaN(best)));
-              const Mask wins = hn::AndNot(stays, hn::RebindMask(Floats(), is_inside));
-              best = hn::IfThenElse(wins, value, best);
-              winner = hn::IfThenElse(hn::RebindMask(Words(), wins), index, winner);
+              const Vector value =
+                  hn::IfThenElse(hn::RebindMask(Floats(), is_inside), read(line, start), splat(-infinity));
+              winner = hn::IfThenElse(hn::RebindMask(Words(), hn::Gt(value, best)), index, winner);
+              best = greater_or_second(value, best);
+              sum = sum + value;
             });
+        const Mask is_doubtful =
+            hn::Or(hn::IsNaN(sum), hn::RebindMask(Floats(), hn::Lt(winner, splat_word(0))));
+        if (HWY_UNLIKELY(!hn::AllFalse(Floats(), hn::And(is_doubtful, Partial(width - column).mask())))) {
+          winner = splat_word(-1);
+          for_each_tap(
+              lines, column, [&](Line line, Index start, WordVector, auto is_inside, WordVector index) {
+                const Vector value = read(line, start);
+                const Mask stays = hn::AndNot(hn::RebindMask(Floats(), hn::Lt(winner, splat_word(0))),
+                                              hn::Or(hn::Le(value, best), hn::IsNaN(best)));
+                const Mask wins = hn::AndNot(stays, hn::RebindMask(Floats(), is_inside));
+                best = hn::IfThenElse(wins, value, best);
+                winner = hn::IfThenElse(hn::RebindMask(Words(), wins), index, winner);
+              });
+        }
         const int64_t at = row * width + column;
         const Partial partial(width - column);
         if (values != nullptr) partial.store(best, values + at);
@@ -168,6 +188,13 @@ class MaxPoolGradientTask final : public PoolTask {
     // Leading axes that the window does not slide along cut the result into slabs that threads can own.
     for (int axis = 0; axis < 3 && pool_.kernel[axis] == 1 && pool_.output[axis] == pool_.input[axis]; ++axis)
       slabs_ *= pool_.input[axis];
+    int64_t span = 1;
+    int axis = 3;
+    for (; axis >= 0 && pool_.index_weights[axis] == span; --axis) span *= pool_.input[axis];
+    const bool are_positions =
+        !pool_.local && std::count(pool_.index_weights.begin(), pool_.index_weights.end(), 0) == axis + 1;
+    if (step.check < 0 && are_positions && pool_.kernel[3] > 1 && batches_ * batch_size_ / slabs_ <= span)
+      position_span_ = span;
   }
 
   void run(const Frame& frame) const override {
@@ -199,6 +226,16 @@ class MaxPoolGradientTask final : public PoolTask {
     const int64_t slab_size = batches_ * batch_size_ / slabs_, slab_rows = rows_ / slabs_,
                   width = pool_.output[3];
     std::fill_n(result + slab * slab_size, slab_size, 0.0F);
+    if (position_span_ != 0) {
+      float* sums = result + slab * slab_size / position_span_ * position_span_;
+      const auto add_at = [&](const auto* positions) {
+        for (int64_t at = slab * slab_rows * width, end = at + slab_rows * width; at < end; ++at)
+          sums[positions[at]] += gradient[at];
+      };
+      const BufferView& indices = step_.inputs[1];
+      return indices.dtype == i32 ? add_at(frame.at<const Index>(indices))
+                                  : add_at(frame.at<const int64_t>(indices));
+    }
     const bool has_still_lanes = pool_.kernel[3] == 1 && pool_.strides[3] == 1 && pool_.before[3] == 0;
     for_rows(frame, thread, slab * slab_rows, (slab + 1) * slab_rows,
              [&](int64_t row, int64_t batch, std::span<const Line> lines) {
@@ -238,6 +275,8 @@ class MaxPoolGradientTask final : public PoolTask {
   }
 
   int64_t slabs_;
+  /// If indices can be trusted, and are positions within stretches of the input: the length of those.
+  int64_t position_span_ = 0;
 };
 
 std::unique_ptr<Task> make_vector_pool(const CallStep& step, int threads) {

@@ -93,7 +93,7 @@ class Partial {
 HWY_INLINE void transpose([[maybe_unused]] Vector* rows) {
 #if HWY_TARGET != HWY_SCALAR
   // Separating even from odd elements rotates the bits of an element's index by one.
-  unrolled<std::countr_zero(unsigned{lanes})>([&](int) {
+  unrolled<std::countr_zero(unsigned{lanes})>([&](int) __attribute__((always_inline)) {
     Vector next[lanes];
     unrolled<lanes / 2>([&](int64_t i) {
       next[i] = hn::ConcatEven(Floats(), rows[2 * i + 1], rows[2 * i]);

@@ -24,22 +24,56 @@ HWY_INLINE Vector fold_in(Vector total, Vector x, const Weight& weight) {
   return fold == Fold::sum ? total + x : maximum(total, x);
 }
 
-/// Copies every `stride`-th element. With a stride of 2 it reads nothing past the last one.
-HWY_INLINE void copy_strided(const float* from, int64_t stride, int64_t count, float* to) {
-  if (stride > 2 || lanes == 1) {
-    for (int64_t i = 0; i < count; ++i) to[i] = from[i * stride];
-    return;
-  }
-  for (int64_t i = 0; i < count; i += lanes) {
-    const int64_t left = (count - i - 1) * stride + 1;
-    Vector value = Partial(left).load(from + i * stride);
+/// Of `count` steps from `start`: the first that lands within `length`, and the first after that outside.
+inline std::pair<int64_t, int64_t> steps_inside(int64_t start, int64_t step, int64_t count, int64_t length) {
+  const int64_t first = std::min(start < 0 ? ceil_div(-start, step) : 0, count);
+  return {first, std::clamp(ceil_div(length - start, step), first, count)};
+}
+
+/// Copies elements that are `strides` apart to rows of neighbours.
+HWY_INLINE void copy_rows(const float* from, Stencil::Pair strides, TileShape shape, float* to,
+                          int64_t pitch) {
+  const auto [down, across] = strides;
+  for (int64_t i = 0; i < shape.columns; i += lanes) {
+    const int64_t count = std::min<int64_t>(shape.columns - i, lanes);
+    const Partial wanted(count);
+    const auto each_row = [&](const auto& read) {
+      for (int64_t row = 0; row < shape.rows; ++row)
+        wanted.store(read(from + row * down + i * across), to + row * pitch + i);
+    };
+    if (across == 1) {
+      each_row([&](const float* row) { return wanted.load(row); });
+      continue;
+    }
 #if HWY_TARGET != HWY_SCALAR
-    if (stride == 2) {
-      const Vector upper = Partial(std::max<int64_t>(left - lanes, 0)).load(from + 2 * i + lanes);
-      value = hn::ConcatEven(Floats(), upper, value);
+    const auto part = [&](int64_t index) {
+      return Partial(std::max<int64_t>((count - 1) * across + 1 - index * lanes, 0));
+    };
+    const Partial first = part(0), second = part(1), third = part(2);
+    if (across == 2) {
+      each_row([&](const float* row) {
+        return hn::ConcatEven(Floats(), second.load(row + lanes), first.load(row));
+      });
+      continue;
+    }
+    if (across == 3) {
+      const WordVector positions = hn::Iota(Words(), 0) * splat_word(3);
+      const auto indices = hn::IndicesFromVec(Floats(), hn::And(positions, splat_word(lanes - 1)));
+      const auto is_before = [&](int end) {
+        return hn::RebindMask(Floats(), hn::Lt(positions, splat_word(end)));
+      };
+      each_row([&](const float* row) {
+        return hn::IfThenElse(
+            is_before(lanes), hn::TableLookupLanes(first.load(row), indices),
+            hn::IfThenElse(is_before(2 * lanes), hn::TableLookupLanes(second.load(row + lanes), indices),
+                           hn::TableLookupLanes(third.load(row + int64_t{2} * lanes), indices)));
+      });
+      continue;
     }
 #endif
-    Partial(count - i).store(value, to + i);
+    for (int64_t row = 0; row < shape.rows; ++row) {
+      for (int64_t j = i; j < i + count; ++j) to[row * pitch + j] = from[row * down + j * across];
+    }
   }
 }
 
@@ -85,9 +119,9 @@ class StencilTask : public Task {
   std::size_t sum_scratch_ = 0, epilogue_scratch_ = 0;
 };
 
-/// An item is a band of output rows of one group. Its input is copied with padding, and with each phase of a
-/// stride in a plane of its own. Every tap is then one stream through all the rows, so narrow images fill
-/// the vectors too. The sums that straddle two rows are dropped.
+/// An item is a band of output rows of one group, or several small groups. Its input is copied with padding,
+/// and with each phase of a stride in a plane of its own. Every tap is then one stream through all the rows,
+/// so narrow images fill the vectors too. The sums that straddle two rows are dropped.
 class PlanarTask final : public StencilTask {
  public:
   PlanarTask(const Stencil& stencil, const ContractionStep& step, int threads)
@@ -107,9 +141,15 @@ class PlanarTask final : public StencilTask {
     const int64_t tallest = std::max(room / (planes * pitch_), 4 * halo(0) + 1);
     band_ = ceil_div(height, round_up(ceil_div(height, tallest), shares));
     bands_ = ceil_div(height, band_);
-    items_ = stencil.images * stencil.groups * bands_;
     plane_size_ = (band_ + halo(0)) * pitch_;
-    staged_size_ = planes * plane_size_ + halo(1) + run_length;
+    if (stencil.group_outputs == 1)
+      together_ =
+          even_part(stencil.groups,
+                    std::clamp<int64_t>(room / 2 / (planes * plane_size_), 1,
+                                        ceil_div(stencil.groups, ceil_div(this->threads(), stencil.images))),
+                    1);
+    items_ = stencil.images * ceil_div(stencil.groups, together_) * bands_;
+    staged_size_ = together_ * planes * plane_size_ + halo(1) + run_length;
     for (int64_t channel = 0; channel < stencil.group_inputs; ++channel) {
       for (int64_t y = 0; y < stencil.span(0); y += stencil.dilations[0]) {
         for (int64_t x = 0; x < stencil.span(1); x += stencil.dilations[1]) {
@@ -121,8 +161,8 @@ class PlanarTask final : public StencilTask {
     strip_ = even_part(stencil.group_outputs, strip_rows, 1);
     flat_stride_ = round_up(band_ * pitch_, run_length);
     staged_scratch_ = reserve_for_each_thread(staged_size_ * sizeof(float));
-    flat_scratch_ = reserve_for_each_thread(strip_ * flat_stride_ * sizeof(float));
-    prepare_epilogue({strip_, band_ * width});
+    flat_scratch_ = reserve_for_each_thread(together_ * strip_ * flat_stride_ * sizeof(float));
+    prepare_epilogue({together_ * strip_, band_ * width});
   }
 
  private:
@@ -134,25 +174,23 @@ class PlanarTask final : public StencilTask {
   }
 
   /// The padding at the sides is there already, and with one band that above and below.
-  HWY_FLATTEN void stage(const float* image, int64_t first_row, float* staged) const {
+  HWY_FLATTEN void stage(const float* image, int64_t channels, int64_t first_row, float* staged) const {
     const auto [height, width] = stencil_.input;
     const auto [down, across] = stencil_.strides;
-    for (int64_t phase_x = 0; phase_x < phases_[1]; ++phase_x) {
-      const int64_t shift = phase_x - stencil_.before[1];
-      const int64_t first = shift < 0 ? ceil_div(-shift, across) : 0;
-      const int64_t count = std::min(pitch_, ceil_div(width - shift, across)) - first;
-      for (int64_t channel = 0; channel < stencil_.group_inputs && count > 0; ++channel) {
-        for (int64_t phase_y = 0; phase_y < phases_[0]; ++phase_y) {
-          float* to = staged + plane_of(channel, phase_y, phase_x) + first;
-          int64_t y = first_row * down + phase_y - stencil_.before[0];
-          for (int64_t row = 0; row < band_ + halo(0); ++row, y += down, to += pitch_) {
-            if (y >= 0 && y < height)
-              copy_strided(image + (channel * height + y) * width + first * across + shift, across, count,
-                           to);
-            else if (bands_ > 1)
-              std::fill_n(to, count, neutral(stencil_.fold));
-          }
+    const int64_t rows = band_ + halo(0);
+    for (int64_t phase = 0; phase < phases_[0] * phases_[1]; ++phase) {
+      const int64_t y = first_row * down + phase / phases_[1] - stencil_.before[0],
+                    x = phase % phases_[1] - stencil_.before[1];
+      const auto [top, bottom] = steps_inside(y, down, rows, height);
+      const auto [left, right] = steps_inside(x, across, pitch_, width);
+      for (int64_t channel = 0; channel < channels && left < right; ++channel) {
+        float* to = staged + plane_of(channel, 0, phase);
+        if (bands_ > 1) {
+          std::fill_n(to, top * pitch_, neutral(stencil_.fold));
+          std::fill(to + bottom * pitch_, to + plane_size_, neutral(stencil_.fold));
         }
+        copy_rows(image + (channel * height + y + top * down) * width + x + left * across,
+                  {down * width, across}, {bottom - top, right - left}, to + top * pitch_ + left, pitch_);
       }
     }
   }
@@ -196,30 +234,34 @@ class PlanarTask final : public StencilTask {
     std::fill_n(staged, staged_size_, neutral(stencil_.fold));
     const int64_t width = stencil_.output[1],
                   group_size = stencil_.group_inputs * stencil_.input[0] * stencil_.input[1];
+    const int64_t bundles = ceil_div(stencil_.groups, together_), depth = std::ssize(taps_);
     for (int64_t item = first; item < end; ++item) {
-      const int64_t group = item / bands_, top = item % bands_ * band_;
-      const int64_t rows = std::min(band_, stencil_.output[0] - top);
-      stage(frame.start_of(step_.a) + group * group_size, top, staged);
+      const int64_t image = item / bands_ / bundles, group = item / bands_ % bundles * together_;
+      const int64_t groups = std::min(together_, stencil_.groups - group);
+      const int64_t top = item % bands_ * band_, rows = std::min(band_, stencil_.output[0] - top);
+      stage(frame.start_of(step_.a) + (image * stencil_.groups + group) * group_size,
+            groups * stencil_.group_inputs, top, staged);
       for (int64_t done = 0; done < stencil_.group_outputs; done += strip_) {
-        const int64_t outputs = std::min(strip_, stencil_.group_outputs - done);
-        const int64_t channel = group % stencil_.groups * stencil_.group_outputs + done;
-        const float* weights = frame.start_of(step_.b) + channel * std::ssize(taps_);
-        (this->*folder(outputs))(staged, weights, (rows - 1) * pitch_ + width, flat);
-        const Epilogue::Index index = {group / stencil_.groups, channel, top * width};
-        float* sums = sums_at(frame, thread, index);
-        for (int64_t i = 0; i < outputs; ++i) {
-          for (int64_t row = 0; row < rows; ++row)
-            copy_strided(flat + i * flat_stride_ + row * pitch_, 1, width,
-                         sums + i * sum_stride_ + row * width);
+        const int64_t outputs = std::min(strip_, stencil_.group_outputs - done),
+                      channel = group * stencil_.group_outputs + done;
+        for (int64_t i = 0; i < groups; ++i) {
+          (this->*folder(outputs))(staged + plane_of(i * stencil_.group_inputs, 0, 0),
+                                   frame.start_of(step_.b) + (channel + i) * depth,
+                                   (rows - 1) * pitch_ + width, flat + i * flat_stride_);
         }
+        const Epilogue::Index index = {image, channel, top * width};
+        float* sums = sums_at(frame, thread, index);
+        for (int64_t i = 0; i < groups * outputs; ++i)
+          copy_rows(flat + i * flat_stride_, {pitch_, 1}, {rows, width}, sums + i * sum_stride_, width);
         epilogue.aim(index);
-        epilogue.finish(sums, {outputs, rows * width});
+        epilogue.finish(sums, {groups * outputs, rows * width});
       }
     }
   }
 
   Stencil::Pair phases_ = {};
-  int64_t pitch_ = 0, band_ = 0, bands_ = 0, strip_ = 0, plane_size_ = 0, staged_size_ = 0, flat_stride_ = 0;
+  int64_t together_ = 1, pitch_ = 0, band_ = 0, bands_ = 0, strip_ = 0, plane_size_ = 0, staged_size_ = 0,
+          flat_stride_ = 0;
   Ints taps_;
   std::size_t staged_scratch_ = 0, flat_scratch_ = 0;
 };
@@ -235,11 +277,9 @@ class ChannelsLastTask final : public StencilTask {
     items_ = stencil.images * stencil.output[0] * ceil_div(stencil.output[1], stretch_);
     for (const int axis : {0, 1}) {
       for (int64_t output = 0; output < stencil.output[axis]; ++output) {
-        const int64_t start = output * stencil.strides[axis] - stencil.before[axis],
-                      step_size = stencil.dilations[axis];
-        inside_[axis].emplace_back(
-            start < 0 ? ceil_div(-start, step_size) : 0,
-            std::min(stencil.kernel[axis], ceil_div(stencil.input[axis] - start, step_size)));
+        inside_[axis].push_back(steps_inside(output * stencil.strides[axis] - stencil.before[axis],
+                                             stencil.dilations[axis], stencil.kernel[axis],
+                                             stencil.input[axis]));
       }
     }
     prepare_epilogue({stretch_, stencil.groups});

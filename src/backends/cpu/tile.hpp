@@ -44,6 +44,8 @@ using TileLoop = void (*)(TileShape shape, const TileView* views);
 
 /// A plain loop for `op` on operands of a held type.
 TileLoop scalar_loop(ScalarOp op, DType held);
+/// The same on vectors, for `sin` and `cos` of neighbouring `f32` elements. Null where there is none.
+TileLoop vector_trigonometry(ScalarOp op);
 /// Converts, where at least one of the types is a held type; or copies, where they are equal.
 TileLoop conversion_loop(DType from, DType to);
 /// The same on vectors, between `f32` and a 16-bit float whose elements are neighbours. Null where there is

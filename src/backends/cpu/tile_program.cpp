@@ -165,7 +165,8 @@ class TileCompiler {
     const auto [rows, columns] = tiling_.shape;
     if (per_row_) return scratch((kernel_.columns_are_contiguous ? columns : rows) * size_of(type), 0, 1);
     program_.bytes_per_element_ += size_of(type);
-    return scratch(rows * columns * size_of(type), columns, 1);
+    const int64_t stride = columns < 64 ? columns : round_up(columns, 16);  // Rows start on cache lines.
+    return scratch(rows * stride * size_of(type), stride, 1);
   }
 
   Place memory(int access) const {
@@ -311,7 +312,9 @@ class TileCompiler {
     if (instruction.op == ScalarOp::checked_index) {
       return add({.kind = Op::Kind::check, .operands = {held_[index], input(0)}, .check = instruction.check});
     }
-    add({.loop = scalar_loop(instruction.op, from),
+    const TileLoop fast =
+        from == f32 && input(0).column_stride == 1 ? vector_trigonometry(instruction.op) : nullptr;
+    add({.loop = fast != nullptr ? fast : scalar_loop(instruction.op, from),
          .operands = {held_[index], input(0), input(1), input(2)}});
     round_to_dtype(index);
   }

@@ -73,6 +73,12 @@ constexpr bool is_held = std::is_arithmetic_v<T> && sizeof(T) >= 4;
 
 template <class From, class To>
 void convert_tile(TileShape shape, const TileView* views) {
+  if (std::is_same_v<From, To> && views[0].column_stride == 1 && views[1].column_stride == 1 &&
+      shape.columns >= 16) {
+    for (int64_t row = 0; row < shape.rows; ++row)
+      std::memmove(&views[0].at<To>(row, 0), &views[1].at<From>(row, 0), shape.columns * sizeof(To));
+    return;
+  }
   map_tile<To, From>(shape, views, [](From value) { return convert<To>(value); }, std::index_sequence<0>());
 }
 

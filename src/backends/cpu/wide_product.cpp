@@ -25,8 +25,8 @@ class WideProductTask final : public Task {
                                 static_cast<double>(step.depth()) / lanes);
     const int64_t widest =
         round_up(l2_bytes() / 2 / depth_block / int64_t{sizeof(double)}, gemm().panel_width);
-    grid_ = Grid({step.rows(), step.columns()}, ceil_div(this->threads(), step.batches()), true,
-                 {step.rows(), widest});
+    grid_ = Grid({step.rows(), step.columns()}, ceil_div(this->threads(), step.batches()),
+                 Grid::Access::packing, {step.rows(), widest});
     reserve_for_each_thread(depth_block * round_up(grid_.largest().columns, width) * sizeof(double));
   }
 

@@ -72,7 +72,8 @@ class WinogradTask final : public Task {
                    static_cast<double>(tiles * points * channels_ * stencil.group_outputs) / (2 * lanes));
     // The tiles of a block stay in the cache while the weights stream past, which needs a few strips.
     const int64_t most = std::max<int64_t>(l2_bytes() / 2 / (points * (input_stride_ + width) * 4), 25);
-    grid_ = Grid({tiles, stencil.group_outputs}, this->threads(), false, {most, stencil.group_outputs});
+    grid_ = Grid({tiles, stencil.group_outputs}, this->threads(), Grid::Access::panels,
+                 {most, stencil.group_outputs});
     const int64_t block = grid_.largest().rows;
     tile_rows_ = offsets_of({{block}, {input_stride_}});
     // An odd number of cache lines apart, the points fall in different sets.

@@ -96,7 +96,7 @@ Array TensorReader::read(const TensorProto& tensor) try {
   if (tensor.is_external) return read_external(tensor, descriptor);
   if (!tensor.raw) return read_listed(tensor, descriptor);
   require_bytes(tensor.raw->size(), descriptor);
-  if (file_) return file_->array(*tensor.raw, descriptor);
+  if (file_) return file_->weights(*tensor.raw, descriptor);
   Array array = Array::empty(descriptor);
   std::ranges::copy(*tensor.raw, static_cast<char*>(array.data()));
   return array;
