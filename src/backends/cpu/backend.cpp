@@ -122,6 +122,16 @@ bool is_worth_packing(const Call& call) {
          call.type(1).size() >= 1024 && columns > 1 && 3 * columns >= gemm().panel_width;
 }
 
+/// Whether `(b' @ a')'` would transpose much less as it packs, as with a small batch and weights in training.
+bool is_worth_swapping(const Call& call) {
+  if (call.dtype(0) != f32 || call->has("packed_width") || call.type(0).rank() != 2 ||
+      call.type(1).rank() != 2 || call->integer("batch_rank") != 0 || call->integer("depth_rank") != 1)
+    return false;
+  const auto [rows, columns] = rows_and_columns(call);
+  return has_contiguous_depth(call[1], 0) && columns >= 3 * rows && call.sizes(1)[0] >= 2 * rows &&
+         rows >= 32 && 8 * rows >= 7 * round_up(rows, gemm().lanes);
+}
+
 /// A short reduction over a middle axis as elementwise work on its slices, so that tiles can span many rows.
 std::optional<Tensors> unroll_reduction(const Call& call) {
   const Ints axes = reduced_axes(call);
@@ -168,6 +178,8 @@ class CpuBackend final : public Backend {
     if (has_f32_kernel && is_half(call.dtype(0))) return in_wider_type(call);
     if (node.is("contract") && is_worth_packing(call) && is_weight(call[1]))
       return contract_packed(call, gemm().panel_width);
+    if (node.is("contract") && is_worth_swapping(call))
+      return contract(call[1].transpose(), call[0].transpose(), 0, 1).transpose();
     return std::nullopt;
   }
 

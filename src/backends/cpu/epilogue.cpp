@@ -1,13 +1,17 @@
 #include "backends/cpu/epilogue.hpp"
 
+#include "backends/cpu/machine.hpp"
+
 namespace plait::detail::cpu {
 
 Epilogue::Epilogue(const Kernel& kernel, TileShape largest, int64_t stride)
     : kernel_(kernel), stride_(stride) {
   const Instruction& last = kernel.instructions.back();
   if (kernel.instructions.size() == 2 &&
-      (kernel.accesses[last.access].strides[2] == 1 || kernel.shape[2] == 1))
+      (kernel.accesses[last.access].strides[2] == 1 || kernel.shape[2] == 1)) {
+    if (kernel.rows() * int64_t{sizeof(float)} > l2_bytes() / 2) fetched_ = {last.access};
     return;
+  }
   program_.emplace(kernel,
                    Tiling{.row_axis = 1, .column_axis = 2, .shape = largest, .product_stride = stride});
   for (const Instruction& instruction : kernel.instructions) {
@@ -29,7 +33,10 @@ Epilogue::Run::Run(const Epilogue& epilogue, const Frame& frame, std::byte* scra
 }
 
 std::span<const Upcoming> Epilogue::Run::aim(const Index& index) {
-  if (!epilogue_.program_) return {};
+  if (!epilogue_.program_) {
+    upcoming_[0] = {epilogue_.result(frame_, index), epilogue_.result_stride()};
+    return std::span(upcoming_).first(epilogue_.fetched_.size());
+  }
   epilogue_.program_->aim(slots_, epilogue_.kernel_, frame_, index);
   const std::size_t count = std::min(epilogue_.fetched_.size(), upcoming_.size());
   for (std::size_t i = 0; i < count; ++i) {

@@ -87,9 +87,10 @@ void multiply(const BlockProduct& product) {
       tile_table(std::make_index_sequence<std::size_t{2} * strip_rows * panel_vectors>());
   // Strips are of one height, give or take a row, since a very short one cannot keep the multipliers busy.
   const int64_t strips = ceil_div(product.rows, strip_rows);
-  const int64_t height = product.rows / strips, taller = product.rows % strips;
+  const int64_t height = strips == 1 ? product.rows : product.rows / strips,
+                taller = product.rows - height * strips;
   const int64_t share =
-      product.next_panel != nullptr ? std::min<int64_t>(ceil_div(panel_width, strips), 16) : 0;
+      product.next_panel != nullptr && strips > 1 ? std::min<int64_t>(ceil_div(panel_width, strips), 16) : 0;
   const int64_t gap = product.upcoming.empty()
                           ? 0
                           : std::max<int64_t>(product.depth / (std::ssize(product.upcoming) * strip_rows), 1);

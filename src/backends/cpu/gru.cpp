@@ -32,13 +32,23 @@ class GruForwardTask final : public RecurrentTask {
     for (int64_t i = 0; i < steps_; ++i) {
       const int64_t time = runs_backward(block) ? steps_ - 1 - i : i;
       const int source = masked(block, in[mask], time, state, seen);
-      multiply(block, source, cell_.update_block(), update);
-      multiply(block, source, cell_.reset_block(), reset);
+      multiply_gate(block, time, source, cell_.update_block(), update);
+      multiply_gate(block, time, source, cell_.reset_block(), reset);
       for (int64_t row = 0; row < block.rows; ++row) open_gates(block, time, row, source);
-      multiply(block, cell_.reset_after ? source : seen, 2, proposal);
+      multiply_gate(block, time, cell_.reset_after ? source : seen, 2, proposal);
       for (int64_t row = 0; row < block.rows; ++row) advance(block, time, row);
     }
     store_plane(block, state, step_.outputs[last_state]);
+  }
+
+  /// Each step's rows are far from the last one's, where the hardware would not look, so they are fetched
+  /// here.
+  void multiply_gate(const Block& block, int64_t time, int from, int gate, int to) const {
+    const float* y = row_of(block, step_.outputs[output], time, 0);
+    const std::array<Upcoming, 2> rows = {
+        {{row_of(block, step_.inputs[projected], time, 0, 3) + gate * units_, directions_ * 3 * units_},
+         {y, directions_ * units_}}};
+    multiply(block, from, gate, to, false, std::span(rows).first(to == proposal && y != nullptr ? 2 : 1));
   }
 
   HWY_INLINE void open_gates(const Block& block, int64_t time, int64_t row, int source) const {
@@ -47,11 +57,7 @@ class GruForwardTask final : public RecurrentTask {
                 *u = plane(block, source, row);
     float *z = plane(block, update, row), *r = plane(block, reset, row);
     float* reset_state = cell_.reset_after ? nullptr : plane(block, seen, row);
-    const float* next = x + distance_to_next_step(block, 3);
     for_units([&](auto read, auto write) {
-      // Each step's rows are far from the last one's, where the hardware would not look.
-      unrolled<3>([&](int gate) { prefetch(next + gate * units_); });
-      next += lanes;
       write(activate(cell_.update, read(x_z) + read(z)), z);
       const Vector gate = activate(cell_.reset, read(x_r) + read(r));
       write(gate, r);
@@ -77,9 +83,7 @@ class GruForwardTask final : public RecurrentTask {
                 *product = plane(block, proposal, row);
     float *h = plane(block, state, row), *kept_z = gate_of(kept_gates, cell_.update_block());
     float *kept_r = gate_of(kept_gates, cell_.reset_block()), *kept_o = gate_of(kept_gates, 2);
-    const float* next_y = y != nullptr ? y + distance_to_next_step(block, 1) : h;
     for_units([&](auto read, auto write) {
-      prefetch(std::exchange(next_y, next_y + lanes));
       const Vector z = read(z_row), r = read(r_row), p = read(h), c = read(product) + read(bias);
       const Vector o =
           activate(cell_.output, cell_.reset_after ? hn::MulAdd(r, c, read(x_o)) : c + read(x_o));

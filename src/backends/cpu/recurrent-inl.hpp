@@ -99,21 +99,21 @@ class RecurrentTask : public Task {
   }
 
   /// Plane `to` becomes, or has added, plane `from` times one gate's weights.
-  void multiply(const Block& block, int from, int gate, int to, bool accumulates = false) const {
-    const int64_t width = gemm_.panel_width;
-    // A panel at a time, so that it is still near when the next strip of rows needs it.
-    for (int64_t column = 0; column < units_; column += width) {
-      gemm_.multiply({.rows = block.rows,
-                      .columns = std::min(width, units_ - column),
-                      .depth = units_,
-                      .a = {plane(block, from), row_offsets_.data(), in_order_.data()},
-                      .b = packed(block.frame, block.direction * gates_ + gate) + column * units_,
-                      .b_depth_stride = width,
-                      .b_panel_stride = 0,
-                      .c = plane(block, to) + column,
-                      .c_stride = stride_,
-                      .accumulates = accumulates});
-    }
+  void multiply(const Block& block, int from, int gate, int to, bool accumulates = false,
+                std::span<const Upcoming> upcoming = {}) const {
+    const int64_t width = gemm_.panel_width, first = block.direction * gates_;
+    gemm_.multiply({.rows = block.rows,
+                    .columns = units_,
+                    .depth = units_,
+                    .a = {plane(block, from), row_offsets_.data(), in_order_.data()},
+                    .b = packed(block.frame, first + gate),
+                    .b_depth_stride = width,
+                    .b_panel_stride = units_ * width,
+                    .c = plane(block, to),
+                    .c_stride = stride_,
+                    .accumulates = accumulates,
+                    .upcoming = upcoming,
+                    .next_panel = packed(block.frame, first + (gate + 1) % gates_)});
   }
 
   /// A sequence's row of an operand `[T,N,D,gates * H]`, or of one without `T` at time 0. Null if it is
@@ -176,6 +176,7 @@ class RecurrentTask : public Task {
   float* gate_of(float* row, int gate) const { return row != nullptr ? row + gate * units_ : nullptr; }
 
   const Gemm& gemm_ = gemm();
+
   const CallStep& step_;
   bool reverse_;
   int64_t steps_, batch_, directions_, units_, gates_;
