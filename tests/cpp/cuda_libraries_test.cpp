@@ -7,9 +7,10 @@
 #include "backends/cuda/cudnn_api.hpp"
 #include "backends/cuda/gpu.hpp"
 
-#if __has_include(<cublasLt.h>) && __has_include(<nvrtc.h>)
+#if __has_include(<cublasLt.h>) && __has_include(<cufftXt.h>) && __has_include(<nvrtc.h>)
 #include <cublasLt.h>
 #include <cuda.h>
+#include <cufftXt.h>
 #include <nvrtc.h>
 #if __has_include(<cudnn_graph.h>)
 #include <cudnn_graph.h>
@@ -40,7 +41,7 @@ TEST(CudaLibraries, FunctionsMatchTheHeaders){
   EXPECT_EQ(convention(static_cast<int (*)(__VA_ARGS__)>(nullptr)), convention(decltype(&::symbol){})) \
       << #symbol;
     PLAIT_CUDA_DRIVER_FUNCTIONS(PLAIT_COMPARE) PLAIT_NVRTC_FUNCTIONS(PLAIT_COMPARE)
-        PLAIT_CUBLASLT_FUNCTIONS(PLAIT_COMPARE)
+        PLAIT_CUBLASLT_FUNCTIONS(PLAIT_COMPARE) PLAIT_CUFFT_FUNCTIONS(PLAIT_COMPARE)
 #undef PLAIT_COMPARE
 }
 

@@ -21,6 +21,7 @@ import plait
         ("int8", 8, 80, 32, True, False, "float16"),
         ("int8", 4, 640, 32, False, True, "float32"),
         ("uint8", 4, 96, 16, True, True, "bfloat16"),
+        ("int8", 4, 1056, 8, True, False, "float16"),
         ("uint8", 4, 30, 7, True, False, "float32"),
     ],
 )

@@ -5,7 +5,9 @@
 #include "backends/cuda/attention.hpp"
 #include "backends/cuda/convolution.hpp"
 #include "backends/cuda/kernel_cache.hpp"
+#include "backends/cuda/library_fft.hpp"
 #include "backends/cuda/library_product.hpp"
+#include "backends/cuda/matrices.hpp"
 #include "backends/cuda/operands.hpp"
 #include "backends/cuda/ordering.hpp"
 #include "backends/cuda/pooling.hpp"
@@ -32,6 +34,9 @@ HandKernel find_hand_kernel(std::string_view operation) {
       {"attend", attention_launches},
       {"attend_backward", attention_gradient_launches},
       {"scatter_add", scatter_add_launches},
+      {"scatter_rows", scatter_rows_launches},
+      {"eliminate", eliminate_launches},
+      {"quantized_matmul", quantized_matmul_launches},
       {"top_k_rows", top_k_rows_launches},
       {"suppress_boxes", suppression_launches},
       {"hamming_rows", hamming_launches},
@@ -92,6 +97,7 @@ std::optional<LibraryWork> library_work(const Step& step, const StepContext& con
                                                      : std::nullopt;
   }
   const auto& call = std::get<CallStep>(step.work);
+  if (is_row_transform(call.op->name)) return library_fft(call, context, library.gpu);
   if (call.op->name.starts_with("attend")) return library_attention(call, context, library);
   if (call.op->name.starts_with("convolve")) return library_convolution_gradient(call, context, library);
   return std::nullopt;
@@ -161,6 +167,9 @@ class GpuBackend final : public Backend {
     }
     if (call.node().op->kind == OpKind::contract) return is_floating(call.dtype(0));
     if (find_hand_kernel(operation) == recurrent_launches) return has_recurrent_kernel(call, gpu_.hardware());
+    if (is_row_transform(operation)) return has_library_fft(call, gpu_);
+    if (operation == "scatter_rows") return is_order_free_scatter(call);
+    if (operation == "quantized_matmul") return call->has("is_packed");
     return Cumulation::is_claimable(call) || find_hand_kernel(operation) != nullptr;
   }
 
@@ -175,6 +184,7 @@ class GpuBackend final : public Backend {
     if (call.node().op->kind == OpKind::composite && !call.node().op->takes_strides && claims(call))
       return with_dense_weights(call, is_weight);
     if (operation == "contract") return with_depth_major_weights(call, is_weight);
+    if (operation == "quantized_matmul" && is_weight(call[1])) return with_packed_weights(call);
     return fuse_hamming_top_k(call);
   }
 

@@ -35,10 +35,10 @@ int newest_usable_toolkit() {
   }
 }
 
-std::vector<std::string> toolkit_files(std::string_view name) {
+std::vector<std::string> toolkit_files(std::string_view name, int versions_behind = 0) {
   std::vector<std::string> files;
   for (int major = newest_usable_toolkit(); major >= 12; --major) {
-    files.push_back(format("lib{}.so.{}", name, major));
+    files.push_back(format("lib{}.so.{}", name, major - versions_behind));
     files.push_back("/usr/local/cuda/lib64/" + files.back());
   }
   return files;
@@ -86,6 +86,20 @@ const CudnnApi* cudnn_api() {
       const Library library("cuDNN", {"libcudnn.so.9", "/usr/local/cuda/lib64/libcudnn.so.9"});
       CudnnApi api;
       PLAIT_CUDNN_FUNCTIONS(PLAIT_FIND_FUNCTION)
+      return api;
+    } catch (const Error&) {
+      return std::nullopt;
+    }
+  }();
+  return loaded ? &*loaded : nullptr;
+}
+
+const CufftApi* cufft_api() {
+  static const std::optional<CufftApi> loaded = []() -> std::optional<CufftApi> {
+    try {
+      const Library library("cuFFT", toolkit_files("cufft", 1));
+      CufftApi api;
+      PLAIT_CUFFT_FUNCTIONS(PLAIT_FIND_FUNCTION)
       return api;
     } catch (const Error&) {
       return std::nullopt;

@@ -85,7 +85,15 @@ struct MatmulChoice {
   X(alignment_of_c, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, 7)                \
   X(alignment_of_d, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, 8)                \
   X(reduce_in_result_type, CUBLASLT_REDUCTION_SCHEME_OUTPUT_TYPE, 4)              \
-  X(reduce_in_compute_type, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, 2)
+  X(reduce_in_compute_type, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, 2)            \
+  X(fft_forward, CUFFT_FORWARD, -1)                                               \
+  X(fft_inverse, CUFFT_INVERSE, 1)                                                \
+  X(fft_of_f32, CUFFT_C2C, 0x29)                                                  \
+  X(fft_from_f32, CUFFT_R2C, 0x2a)                                                \
+  X(fft_to_f32, CUFFT_C2R, 0x2c)                                                  \
+  X(fft_of_f64, CUFFT_Z2Z, 0x69)                                                  \
+  X(fft_from_f64, CUFFT_D2Z, 0x6a)                                                \
+  X(fft_to_f64, CUFFT_Z2D, 0x6c)
 
 // X(symbol, parameter types...)
 #define PLAIT_CUDA_DRIVER_FUNCTIONS(X)                                                                    \
@@ -107,6 +115,7 @@ struct MatmulChoice {
   X(cuPointerGetAttributes, unsigned, int*, void**, const void*)                                          \
   X(cuMemcpyAsync, void*, const void*, std::size_t, Handle)                                               \
   X(cuMemsetD8Async, void*, unsigned char, std::size_t, Handle)                                           \
+  X(cuMemsetD2D8Async, void*, std::size_t, unsigned char, std::size_t, std::size_t, Handle)               \
   X(cuModuleLoadData, Handle*, const void*)                                                               \
   X(cuModuleGetFunction, Handle*, Handle, const char*)                                                    \
   X(cuFuncSetAttribute, Handle, int, int)                                                                 \
@@ -155,6 +164,16 @@ struct MatmulChoice {
   X(cublasLtMatmul, Handle, Handle, const void*, const void*, Handle, const void*, Handle, const void*, \
     const void*, Handle, void*, Handle, const void*, void*, std::size_t, Handle)
 
+#define PLAIT_CUFFT_FUNCTIONS(X)                                                                            \
+  X(cufftCreate, int*)                                                                                      \
+  X(cufftDestroy, int)                                                                                      \
+  X(cufftSetAutoAllocation, int, int)                                                                       \
+  X(cufftMakePlanMany64, int, int, std::int64_t*, std::int64_t*, std::int64_t, std::int64_t, std::int64_t*, \
+    std::int64_t, std::int64_t, int, std::int64_t, std::size_t*)                                            \
+  X(cufftSetStream, int, Handle)                                                                            \
+  X(cufftSetWorkArea, int, void*)                                                                           \
+  X(cufftXtExec, int, void*, void*, int)
+
 #define PLAIT_DEFINE_CONSTANT(name, original, value) inline constexpr int name = value;
 #define PLAIT_DECLARE_FUNCTION(symbol, ...) int (*symbol)(__VA_ARGS__) = nullptr;
 
@@ -171,11 +190,16 @@ struct NvrtcApi {
 struct CublasLtApi {
   PLAIT_CUBLASLT_FUNCTIONS(PLAIT_DECLARE_FUNCTION)
 };
+struct CufftApi {
+  PLAIT_CUFFT_FUNCTIONS(PLAIT_DECLARE_FUNCTION)
+};
 
 /// Each loads its library on first use, or throws an error that says why it cannot.
 const DriverApi& driver_api();
 const NvrtcApi& nvrtc_api();
 const CublasLtApi& cublaslt_api();
+/// Null if cuFFT is not installed.
+const CufftApi* cufft_api();
 
 /// Throws the driver's description of `status`, unless it is 0. `action` completes "could not".
 void check(int status, const char* action);

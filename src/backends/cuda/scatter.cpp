@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backends/cuda/instructions.hpp"
+#include "plait/ops/scatter.hpp"
 
 namespace plait::detail::cuda {
 namespace {
@@ -58,6 +59,31 @@ Launches scatter_add_launches(const CallStep& step, const StepContext& context) 
     launches.scratch_bytes = sums.window.size() * bytes_in(f32);
   }
   return launches;
+}
+
+bool is_order_free_scatter(const Call& call) {
+  const auto mode = call->choice<ScatterMode>("mode");
+  if (call->has("limit") || size_of(call.dtype(0)) < 4 || mode == ScatterMode::set) return false;
+  return is_integer(call.dtype(0)) || mode == ScatterMode::min || mode == ScatterMode::max;
+}
+
+Launches scatter_rows_launches(const CallStep& step, const StepContext& context) {
+  static constexpr std::array folds = {"add", "multiply", "minimum", "maximum"};
+  const BufferView &result = step.outputs[0], &updates = step.inputs[2];
+  BufferView indices = step.inputs[1];
+  indices.window = indices.window.broadcast(updates.window.shape);
+  const int64_t total = updates.window.size();
+  KernelWriter out("scatter_rows", "scatter.cu",
+                   std::max({result.window.size(), total + block_threads,
+                             reach(indices.window.shape, indices.window.strides),
+                             reach(updates.window.shape, updates.window.strides)}));
+  out.call(format("scatter_atomically<{}>", result.dtype),
+           {out.output(result), strided(indices, out), strided(updates, out), out.index(total),
+            out.index(result.window.shape[1]), out.divisor(updates.window.shape[1]),
+            out.divisor(updates.window.shape[2]),
+            format("fold::{}{{}}", folds.at(step.attributes.integer("mode") - 1))});
+  return {{copy_launch(step.inputs[0], result, context.hardware),
+           out.finish(ceil_div(total, block_threads), block_threads)}};
 }
 
 }  // namespace plait::detail::cuda

@@ -46,6 +46,7 @@ int64_t contraction_parts(int64_t results, int64_t depth);
 
 // The operations of `ops/kernel_ops.hpp`.
 Launches scatter_add_launches(const CallStep& step, const StepContext& context);
+Launches scatter_rows_launches(const CallStep& step, const StepContext& context);
 Launches top_k_rows_launches(const CallStep& step, const StepContext& context);
 Launches hamming_launches(const CallStep& step, const StepContext& context);
 Launches hamming_top_k_launches(const CallStep& step, const StepContext& context);
@@ -56,5 +57,8 @@ Launches max_pool_gradient_launches(const CallStep& step, const StepContext& con
 Launches recurrent_launches(const CallStep& step, const StepContext& context);
 /// Whether those kernels handle its type and the size of its recurrent weight.
 bool has_recurrent_kernel(const Call& call, const Hardware& hardware);
+
+/// Whether a "scatter_rows" has checked indices and gives one result in any order, which atomics need.
+bool is_order_free_scatter(const Call& call);
 
 }  // namespace plait::detail::cuda

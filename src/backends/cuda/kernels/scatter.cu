@@ -77,3 +77,30 @@ void scatter_by_warp(Wide<T>* sums, Strided<i64> indices, Strided<T> updates, Sc
   }
   flush();
 }
+
+/// For a `Fold` whose result does not depend on the order. A thread takes an update.
+template <class T, class Fold>
+void scatter_atomically(T* result, Strided<i64> indices, Strided<T> updates, Index total, Index length,
+                        Divisor count, Divisor inner, Fold fold) {
+  Index p = Index(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (p >= total) return;
+  const Index q = inner.split(p), j = count.split(p);
+  T* const target = result + (p * length + Index(*indices.at(p, j, q))) * Index(inner.length) + q;
+  const T update = *updates.at(p, j, q);
+  using Bits = Unsigned<sizeof(T)>;
+  Bits* const bits = reinterpret_cast<Bits*>(target);
+  if constexpr (!is_floating<T> && is_same<Fold, fold::maximum>) {
+    atomicMax(target, update);
+  } else if constexpr (is_same<Fold, fold::add>) {
+    atomicAdd(bits, Bits(update));
+  } else {
+    for (Bits seen = *bits;;) {
+      const Bits held = seen;
+      const T value = bit_cast<T>(held);
+      // Between two zeros or two NaNs the bits decide, so that every order gives the same.
+      const bool is_tie = is_floating<T> && (value == update || (value != value && update != update));
+      const Bits wanted = is_tie ? least(held, bit_cast<Bits>(update)) : bit_cast<Bits>(fold(value, update));
+      if (wanted == held || (seen = atomicCAS(bits, held, wanted)) == held) break;
+    }
+  }
+}
