@@ -56,6 +56,10 @@ Ints per_axis(const Attributes& attributes, std::string_view name, std::size_t c
 /// A slide for each of `lengths`.
 std::vector<Slide> slides_of(const Attributes& attributes, const Dims& lengths, const Dims& kernel);
 
+/// The attributes of the "convolution" that takes the result of a "convolution_transpose" back to the shape
+/// of its input. Nothing if outputs were added beyond the reach of any.
+std::optional<Attributes> untransposed_attributes(const Call& call);
+
 /// `x` with `value` wherever the windows reach outside it. There is a slide for each axis.
 Tensor pad_for(const Tensor& x, const std::vector<Slide>& slides, const Scalar& value);
 /// The elements under the windows, in a tensor padded so: an output axis for each slide, then a kernel axis

@@ -182,6 +182,19 @@ Tensor decompose_transposed(const Call& call) {
 
 }  // namespace
 
+std::optional<Attributes> detail::untransposed_attributes(const Call& call) {
+  ConvolutionOptions options{.strides = {}, .dilations = {}, .padding = {}};
+  for (const Slide& slide :
+       transposed_slides(call, part(pick(call.type(0).shape, channels_first_order(call)), 2))) {
+    if (slide.before + slide.input >= slide.output * slide.stride + slide.span()) return std::nullopt;
+    options.strides.push_back(slide.stride);
+    options.dilations.push_back(slide.dilation);
+    options.padding.push_back(slide.before);
+    options.padding_end.push_back(slide.reached_after());
+  }
+  return with_sliding(call.node().attributes, options, options.strides);
+}
+
 OpTable detail::transposed_convolution_ops() {
   return {{.name = "convolution_transpose",
            .signature = format(

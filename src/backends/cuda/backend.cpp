@@ -177,8 +177,7 @@ class GpuBackend final : public Backend {
                                  const std::function<bool(const Tensor&)>& is_weight) const override {
     const std::string_view operation = call.node().op->name;
     const LibraryContext* const library = gpu_.can_run() ? &library_ : nullptr;
-    if (operation == "convolution" || operation == "convolution_gradient")
-      return rewrite_convolution(call, gpu_.hardware(), library);
+    if (operation.starts_with("convolution")) return rewrite_convolution(call, gpu_.hardware(), library);
     if (operation == "attention" || operation == "attention_gradient") return rewrite_attention(call);
     if (operation == "max_pool" || operation == "max_pool_gradient") return with_narrow_pool_indices(call);
     if (call.node().op->kind == OpKind::composite && !call.node().op->takes_strides && claims(call))

@@ -50,16 +50,15 @@ class Problem {
   Tensor image;
   Tensor filter;
 
-  explicit Problem(const Call& call) : rank_(call.type(0).rank()) {
-    const auto layout = call->choice<Layout>("layout");
+  Problem(const Tensor& x, const Tensor& weight, const Attributes& attributes) : rank_(x.rank()) {
+    const auto layout = attributes.choice<Layout>("layout");
     order_ = layout == Layout::nchw   ? filter_order()
              : layout == Layout::nhwc ? sequence(0, rank_)
                                       : swapped_axes(0, rank_ - 1, rank_);
-    image = entered(call[0]);
-    filter = with_height(call[1].permute(filter_order()));
+    image = entered(x);
+    filter = with_height(weight.permute(filter_order()));
     std::vector<Slide> slides =
-        slides_of(call.node().attributes, part(pick(call.type(0).shape, order_), 1, rank_ - 1),
-                  part(call.type(1).shape, 2));
+        slides_of(attributes, part(pick(x.shape(), order_), 1, rank_ - 1), part(weight.shape(), 2));
     if (rank_ == 3) slides.insert(slides.begin(), still(1));
     geometry = {sizes_of(image), sizes_of(filter), {sizes_of(image)[0]}};
     for (const Slide& slide : slides) {
@@ -164,6 +163,16 @@ bool offer_to_library(Problem& problem, const std::vector<Unknown>& unknowns, co
   return false;
 }
 
+std::optional<Tensors> transposed_by_library(const Call& call, const LibraryContext* library) {
+  const std::optional<Attributes> attributes = untransposed_attributes(call);
+  if (!attributes || call.result_type().size() == 0) return std::nullopt;
+  Problem problem(uninitialized(call.graph(), call.result_type()), call[1], *attributes);
+  // The result does not exist yet, so it follows the layout of the input.
+  problem.image = problem.entered(call[0]);
+  if (!offer_to_library(problem, {Unknown::image}, library)) return std::nullopt;
+  return problem.finished(problem.solve(Unknown::image, problem.filter, problem.image), call[2]);
+}
+
 }  // namespace
 
 Convolution Convolution::of(const Attributes& attributes) {
@@ -198,7 +207,8 @@ Ints Convolution::memory_order() const {
 std::optional<Tensors> rewrite_convolution(const Call& call, const Hardware& hardware,
                                            const LibraryContext* library) {
   if (call.type(0).size() == 0 || call.type(1).size() == 0) return std::nullopt;
-  Problem problem(call);
+  if (call.node().is("convolution_transpose")) return transposed_by_library(call, library);
+  Problem problem(call[0], call[1], call.node().attributes);
   if (problem.is_matrix_product() || element_count(problem.geometry.output) == 0) return std::nullopt;
   if (call.node().is("convolution_gradient")) {
     if (!offer_to_library(problem, {Unknown::image, Unknown::filter}, library)) return std::nullopt;

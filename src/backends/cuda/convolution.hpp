@@ -35,7 +35,7 @@ struct Convolution {
   Ints memory_order() const;
 };
 
-/// For `Target::rewrite`, on a "convolution" or a "convolution_gradient". `library` is null without a GPU.
+/// For `Target::rewrite`, on a "convolution", its gradient or its transpose. `library` is null without a GPU.
 std::optional<Tensors> rewrite_convolution(const Call& call, const Hardware& hardware,
                                            const LibraryContext* library);
 
