@@ -37,14 +37,15 @@ void bind_activations(const Methods& method) {
   method("swish", &Tensor::swish, "`x * sigmoid(x)`.");
   method("gelu", &Tensor::gelu, "`x` times the normal distribution function, or its tanh form.",
          "approximate"_a = false);
-  method("softmax", &Tensor::softmax, "A row that is all -inf gives NaN.", "axis"_a = -1);
+  method("softmax", &Tensor::softmax, "`exp(x)` over its sum along `axis`. A row that is all -inf gives NaN.",
+         "axis"_a = -1);
   method("log_softmax", &Tensor::log_softmax, "The logarithm of `softmax`.", "axis"_a = -1);
   method("clamp", &Tensor::clamp, "Limits each element to inclusive bounds. NaN stays NaN.", "low"_a,
          "high"_a);
   method("clamp_min", &Tensor::clamp_min, "Raises each element to at least `low`.", "low"_a);
   method("clamp_max", &Tensor::clamp_max, "Lowers each element to at most `high`.", "high"_a);
   method("to", nb::overload_cast<const Tensor&, Site>(&Tensor::to, nb::const_),
-         "Converts to the type of `other`.", "other"_a);
+         "Converts to a type, or to that of `other`.", "other"_a);
   method("to", nb::overload_cast<DType, Site>(&Tensor::to, nb::const_),
          "Converts the elements. Floating point to integer truncates and saturates, and NaN gives 0.",
          "dtype"_a);

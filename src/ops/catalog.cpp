@@ -9,6 +9,10 @@ using namespace detail;
 namespace {
 
 const char* gradient_source(const OpDef& op) {
+  // The compiler itself expands or differentiates these.
+  if (contains(std::to_array<std::string_view>({"complex", "real", "imag", "gradients", "if", "loop"}),
+               op.name))
+    return "decomposition";
   if (!op.gradient) return op.decompose ? "decomposition" : "none";
   const auto* rule = op.gradient.target<decltype(&no_gradient)>();
   return rule != nullptr && *rule == no_gradient ? "none" : "rule";

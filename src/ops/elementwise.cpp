@@ -254,12 +254,16 @@ OpTable composites() {
             return Tensors{where(node[0] <= node[1], node.gradient(), 0),
                            where(node[0] > node[1], node.gradient(), 0)};
           }),
-      composite("bitwise_not", "x", integer,
-                [](Node call) { return call[0] ^ constant(call.graph(), int64_t{-1}, call.dtype(0)); }),
-      composite("popcount", "x", integer,
-                [](Node call) {
-                  return apply("unsigned_popcount", {call[0].to(unsigned_type(call.dtype(0)))}).to(call[0]);
-                }),
+      composite(
+          "bitwise_not", "x", integer,
+          [](Node call) { return call[0] ^ constant(call.graph(), int64_t{-1}, call.dtype(0)); },
+          no_gradient),
+      composite(
+          "popcount", "x", integer,
+          [](Node call) {
+            return apply("unsigned_popcount", {call[0].to(unsigned_type(call.dtype(0)))}).to(call[0]);
+          },
+          no_gradient),
       composite("round", "x", number, decompose_round, no_gradient),
       composite("divide_no_nan", "a, b", floating,
                 [](Node call) { return where(call[1] == 0, 0, call[0] / where(call[1] == 0, 1, call[1])); }),

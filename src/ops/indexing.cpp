@@ -136,7 +136,8 @@ OpTable detail::indexing_ops() {
              return (checked_index(call[0], -depth, depth, "index").expand_dims(-1) ==
                      call.graph().iota({depth}))
                  .to(call->dtype());
-           }},
+           },
+       .gradient = no_gradient},
   };
 }
 

@@ -74,7 +74,8 @@ OpDef position_of(std::string_view name, std::string_view extremum) {
                 if (is_floating(x.dtype())) qualifies = qualifies | is_nan(x);
                 const Tensor positions = call.graph().iota(x.shape(), axis, length < (1 << 24) ? f32 : i64);
                 return reduce_like(call, "min", where(qualifies, positions, length)).to(i64);
-              }};
+              },
+          .gradient = no_gradient};
 }
 
 Tensor reduction(std::string_view op, const Tensor& x, const Axes& axes, bool keep_dims, Site site) {
@@ -152,11 +153,13 @@ OpTable detail::reduction_ops() {
       {.name = "any",
        .signature = signature,
        .infer = reducing(Domain::any, boolean),
-       .decompose = [](const Call& call) { return reduce_like(call, "max", call[0].to(boolean)); }},
+       .decompose = [](const Call& call) { return reduce_like(call, "max", call[0].to(boolean)); },
+       .gradient = no_gradient},
       {.name = "all",
        .signature = signature,
        .infer = reducing(Domain::any, boolean),
-       .decompose = [](const Call& call) { return reduce_like(call, "min", call[0].to(boolean)); }},
+       .decompose = [](const Call& call) { return reduce_like(call, "min", call[0].to(boolean)); },
+       .gradient = no_gradient},
       position_of("argmax", "max"),
       position_of("argmin", "min"),
   };

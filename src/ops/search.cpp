@@ -112,7 +112,8 @@ OpTable detail::search_ops() {
        .signature = "a, b; dtype: dtype",
        .kernels = {"hamming_rows"},
        .infer = infer_hamming_distance,
-       .decompose = decompose_hamming_distance},
+       .decompose = decompose_hamming_distance,
+       .gradient = no_gradient},
       {.name = "hamming_rows",
        .infer = infer_hamming_distance,
        .decompose =

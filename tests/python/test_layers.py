@@ -44,6 +44,44 @@ def test_embedding_and_gru_layers(device):
     )
 
 
+def test_the_layers_of_a_decoder_of_images(device):
+    layers = [
+        nn.ConvolutionTranspose(4, kernel=2, strides=2),
+        nn.GroupNorm(2),
+        nn.Upsample([2], interpolation="nearest"),
+    ]
+    model, x = nn.Sequential([*layers, nn.L2Pool(), nn.RmsNorm()]), random((2, 3, 5, 4))
+    result, p = apply(model, x, device), numpy_values(model)
+    assert sorted(p) == [
+        *("convolution_transpose/bias", "convolution_transpose/weight"),
+        *("group_norm/bias", "group_norm/scale", "rms_norm/scale"),
+    ]
+    spread = np.einsum("nchw,coij->nohiwj", x, p["convolution_transpose/weight"]).reshape(2, 4, 10, 8)
+    groups = (spread + p["convolution_transpose/bias"][:, None, None]).reshape(2, 2, -1)
+    pooled = 2 * abs(oracles.layer_norm(groups)).reshape(spread.shape)
+    assert_close(result, pooled / np.sqrt((pooled**2).mean(-1, keepdims=True) + 1e-5), 8)
+
+
+def test_attention_to_another_sequence_with_shared_heads(device):
+    layer, x, source = (
+        nn.Attention(8, 4, key_heads=2, bias=False),
+        random((2, 3, 5)),
+        random((2, 6, 7), seed=1),
+    )
+    lengths = np.array([6, 2])
+    result = apply(
+        lambda x: layer(x, source=x.graph.constant(source), key_length=x.graph.constant(lengths)), x, device
+    )
+    p = numpy_values(layer)
+    queries = (x @ p["query/weight"].T).reshape(2, 3, 4, 2)
+    keys, values = (
+        (source @ p[f"{part}/weight"].T).reshape(2, 6, 2, 2).repeat(2, 2) for part in ("key", "value")
+    )
+    weights = np.exp(np.einsum("bmhd,bnhd->hmbn", queries, keys) / 2**0.5) * (np.arange(6) < lengths[:, None])
+    attended = np.einsum("hmbn,bnhd->bmhd", weights / weights.sum(-1, keepdims=True), values)
+    assert_close(result, attended.reshape(2, 3, 8) @ p["output/weight"].T, 4)
+
+
 class Residual(nn.Layer):
     def __init__(self):
         super().__init__("residual")

@@ -1,6 +1,8 @@
 """The manual's lists of operations against the code."""
 
-from operation_pages import STORED_PAGE, broken_promises, stored_page
+from operation_pages import OPERATIONS_PAGE, STORED_PAGE, broken_promises, operations_page, stored_page
+
+import plait
 
 REGENERATE = "run python tests/python/operation_pages.py"
 
@@ -28,3 +30,12 @@ def test_each_way_to_break_an_old_file_is_noticed():
 
 def test_the_list_of_stored_operations_is_current():
     assert STORED_PAGE.read_text() == stored_page(), REGENERATE
+
+
+def test_the_table_of_operations_is_current():
+    assert OPERATIONS_PAGE.read_text() == operations_page(), REGENERATE
+
+
+def test_that_table_leaves_out_no_operation():
+    page, public = operations_page(), [op.name for op in plait.operations() if hasattr(plait, op.name)]
+    assert [name for name in public if f"\n| `{name}` |" not in page] == []

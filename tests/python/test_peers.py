@@ -189,3 +189,69 @@ def test_lstm_and_rnn(torch, kind, device):
 
     weights = [random(tuple(p.shape), seed=i) / 5 for i, p in enumerate(parameters.values())]
     compare(torch, build, peer, [random((9, 3, 7)), *weights], device, slack=8)
+
+
+IMAGE = (2, 4, 9, 7)
+# Plait's function, PyTorch's given `torch.nn.functional`, and the shapes.
+FUNCTIONS = {
+    "transposed": (
+        lambda x, w: plait.convolution_transpose(x, w, strides=[3, 2], padding=1, output_padding=1, groups=2),
+        lambda f, x, w: f.conv_transpose2d(x, w, None, (3, 2), 1, 1, 2),
+        [IMAGE, (4, 3, 4, 3)],
+    ),
+    "transposed-3d": (
+        lambda x, w: plait.convolution_transpose(x, w, strides=2, dilations=2),
+        lambda f, x, w: f.conv_transpose3d(x, w, stride=2, dilation=2),
+        [(1, 3, 2, 4, 3), (3, 2, 2, 3, 2)],
+    ),
+    "bilinear": (
+        lambda x: plait.resize(x, [13, 4]),
+        lambda f, x: f.interpolate(x, (13, 4), mode="bilinear"),
+        [IMAGE],
+    ),
+    "bicubic": (
+        lambda x: plait.resize(x, [5, 16], interpolation="cubic", coordinates="align_corners"),
+        lambda f, x: f.interpolate(x, (5, 16), mode="bicubic", align_corners=True),
+        [IMAGE],
+    ),
+    "grid": (
+        plait.sample_grid,
+        lambda f, x, g: f.grid_sample(x, g, align_corners=False),
+        [IMAGE, (2, 5, 3, 2)],
+    ),
+    "unfold": (
+        lambda x: plait.im2col(x, [3, 2], padding=1),
+        lambda f, x: f.unfold(x, (3, 2), padding=1),
+        [IMAGE],
+    ),
+    "fold": (lambda x: plait.col2im(x, [4, 5], [2, 2]), lambda f, x: f.fold(x, (4, 5), 2), [(2, 8, 12)]),
+    "l2-pool": (
+        lambda x: plait.l2_pool_2d(x, kernel=3, strides=2),
+        lambda f, x: f.lp_pool2d(x, 2, 3, 2),
+        [IMAGE],
+    ),
+    "shuffle": (
+        lambda x: plait.depth_to_space(x, [2], pixel_shuffle_order=True),
+        lambda f, x: f.pixel_shuffle(x, 2),
+        [(2, 8, 3, 2)],
+    ),
+    "group-norm": (lambda x: plait.group_norm(x, 2), lambda f, x: f.group_norm(x, 2), [IMAGE]),
+    "attention": (
+        lambda q, k, v: plait.scaled_dot_product_attention(q, k, v, causal=True),
+        lambda f, q, k, v: f.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True),
+        [(2, 4, 9, 8), (2, 2, 9, 8), (2, 2, 9, 8)],
+    ),
+    "smooth-l1": (plait.smooth_l1, lambda f, x, y: f.smooth_l1_loss(x, y, reduction="none"), [IMAGE, IMAGE]),
+    "logistic": (
+        plait.sigmoid_cross_entropy,
+        lambda f, x, y: f.binary_cross_entropy_with_logits(x, y, reduction="none"),
+        [IMAGE, IMAGE],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions(torch, name, device):
+    build, peer, shapes = FUNCTIONS[name]
+    arrays = [random(shape, seed=seed) for seed, shape in enumerate(shapes)]
+    compare(torch, build, lambda *x: peer(torch.nn.functional, *x), arrays, device)
