@@ -94,7 +94,7 @@ class Session:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
         self.rounds, self.turn_seconds = (
-            (5, 0.008) if options.sweep else (5, 0.04) if options.quick else (15, 0.1)
+            (7, 0.02) if options.sweep else (5, 0.04) if options.quick else (15, 0.1)
         )
         self.workers: dict[str, Worker] = {}
         self.versions: dict[str, str] = {}

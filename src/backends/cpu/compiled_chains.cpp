@@ -25,8 +25,8 @@ HWY_INLINE Chain work_of(Chain chain) {
 /// One row of a tile, for a chain that loads a row, works on it and perhaps stores it last.
 class Row {
  public:
-  HWY_INLINE Row(Chain chain, std::byte* const* slots, int64_t row)
-      : work_(work_of(chain)), slots_(slots), row_(row) {
+  HWY_INLINE Row(Chain chain, Chain work, std::byte* const* slots, int64_t row)
+      : work_(work), slots_(slots), row_(row) {
     const auto ahead = [&](const ChainOp& op) { return start(op.a) + op.b.row_stride; };
     const std::size_t prefetches = chain.size() - work_.size();
     if (prefetches > 0) ahead_ = {ahead(chain[0]), ahead(chain[prefetches - 1])};
@@ -45,7 +45,13 @@ class Row {
     Vector sums[width] = {splat(0), splat(0), splat(0), splat(0)};
     int64_t column = 0;
     const auto by_vectors = [&](int64_t end) {
-      for (; column < end; column += lanes) {
+      for (; column + lanes <= end; column += lanes) {
+        const Vector value = function([&](const float* row) { return load(row + column); });
+        sums[1] = sums[1] + value;
+        if (stores) store(value, result + column);
+        if (first_ahead != nullptr) prefetch(first_ahead + column), prefetch(second_ahead + column);
+      }
+      if (column < end) {
         const Partial partial(end - column);
         const Vector value = function([&](const float* row) { return partial.load(row + column); });
         sums[0] = sums[0] + hn::IfThenElseZero(partial.mask(), value);
@@ -114,7 +120,8 @@ HWY_INLINE void normalize(const Row& row, int64_t columns) {
 
 template <auto run_row>
 HWY_FLATTEN void for_rows(Chain chain, std::byte* const* slots, TileShape shape) {
-  for (int64_t row = 0; row < shape.rows; ++row) run_row(Row(chain, slots, row), shape.columns);
+  const Chain work = work_of(chain);
+  for (int64_t row = 0; row < shape.rows; ++row) run_row(Row(chain, work, slots, row), shape.columns);
 }
 
 /// An instruction, and how many of its operands run along the row: none, the first or both.

@@ -19,7 +19,7 @@ constexpr std::array pairs = {&Stencil::input,   &Stencil::output,    &Stencil::
 /// Whether channels should fill the vectors even at the cost of transposing: when a plane's pixels are too
 /// few to, or its taps so many that reading them unaligned costs more.
 bool is_worth_transposing(int64_t channels, int64_t pixels, int64_t taps) {
-  return channels >= 16 && (pixels <= 3 * int64_t{gemm().lanes} || taps >= 36);
+  return channels >= 16 && (pixels <= (channels >= 64 ? 8 : 3) * int64_t{gemm().lanes} || taps >= 36);
 }
 
 /// A call's images as NCHW, however they lie in memory. With one spatial axis they have one row.
@@ -109,7 +109,7 @@ std::optional<Tensor> convolve(Problem& problem, const Tensor& weight, bool is_f
   stencil.tile = is_fixed ? winograd_tile(stencil) : 0;
   if (stencil.tile != 0) return problem.apply(Method::winograd, winograd_weights(weight, stencil.tile));
   if (stencil.group_inputs == 1 && outputs == 1 && problem.prefers_channels_last())
-    return problem.apply(Method::channels_last, weight.flatten(1).transpose());
+    return problem.apply(Method::channels_last, weight.flatten(1).transpose().contiguous());
 
   // The other methods put pixels in the vectors, so they keep NCHW images as they are.
   const bool is_pointwise =

@@ -86,8 +86,9 @@ class SortTask final : public Task {
     // In a short row, clearing and adding up the counts would be most of the work.
     const bool is_short = length_ < key_bits;
     if (is_short) std::sort(entries, entries + length_);
+    const bool is_sorted = is_short || std::ranges::is_sorted(entries, entries + length_, {}, &Entry::key);
     Entry* spare = entries + length_;
-    for (Key left = is_short ? 0 : varying_bits.load(); left != 0; std::swap(entries, spare)) {
+    for (Key left = is_sorted ? 0 : varying_bits.load(); left != 0; std::swap(entries, spare)) {
       const int shift = std::countr_zero(left);
       spread(entries, spare, shift, counts);
       left &= ~(((Key{1} << digit_bits_) - 1) << shift);

@@ -286,31 +286,45 @@ class ChannelsLastTask final : public StencilTask {
   }
 
  private:
-  /// Folds neighbouring windows that have the same taps inside the image. `corner` is the first one's.
-  template <int pixels>
-  HWY_INLINE void fold_windows(const float* corner, const float* weights, int64_t y, int64_t x,
-                               float* sums) const {
+  /// Folds up to `vectors` of the channels of neighbouring windows that have the same taps inside the image.
+  template <int pixels, int vectors>
+  HWY_INLINE void fold_channels(const float* corner, const float* weights, int64_t y, int64_t x,
+                                int64_t count, float* sums) const {
     const int64_t channels = stencil_.groups, apart = stencil_.strides[1] * channels, stride = sum_stride_;
     const int64_t across = stencil_.dilations[1] * channels,
                   down = stencil_.dilations[0] * stencil_.input[1] * channels;
     const auto [top, bottom] = inside_[0][y];
     const auto [left, right] = inside_[1][x];
-    for (int64_t channel = 0; channel < channels; channel += lanes) {
-      const Partial partial(channels - channel);
-      Vector totals[pixels];
-      unrolled<pixels>([&](int i) { totals[i] = splat(neutral(fold)); });
-      for (int64_t row = top; row < bottom; ++row) {
-        const float* from = corner + row * down + left * across + channel;
-        const float* weight = weights + (row * stencil_.kernel[1] + left) * channels + channel;
-        for (int64_t tap = left; tap < right; ++tap, from += across, weight += channels) {
-          unrolled<pixels>([&](int i) {
-            totals[i] = fold_in<fold>(totals[i], partial.load(from + i * apart),
-                                      [&] { return partial.load(weight); });
-          });
-        }
+    const Partial last(count - (vectors - 1) * int64_t{lanes});
+    const auto read = [&](const float* from, int64_t j) {
+      return j == vectors - 1 ? last.load(from + j * lanes) : load(from + j * lanes);
+    };
+    Vector totals[pixels * vectors];
+    unrolled<pixels * vectors>([&](int i) { totals[i] = splat(neutral(fold)); });
+    for (int64_t row = top; row < bottom; ++row) {
+      const float* from = corner + row * down + left * across;
+      const float* weight = weights + (row * stencil_.kernel[1] + left) * channels;
+      for (int64_t tap = left; tap < right; ++tap, from += across, weight += channels) {
+        unrolled<pixels * vectors>([&](int i) {
+          totals[i] = fold_in<fold>(totals[i], read(from + i / vectors * apart, i % vectors),
+                                    [&] { return read(weight, i % vectors); });
+        });
       }
-      unrolled<pixels>([&](int i) { partial.store(totals[i], sums + i * stride + channel); });
     }
+    unrolled<pixels * vectors>([&](int64_t i) {
+      float* to = sums + i / vectors * stride + i % vectors * lanes;
+      i % vectors == vectors - 1 ? last.store(totals[i], to) : store(totals[i], to);
+    });
+  }
+
+  /// Takes as many vectors at a time as hide the latency of the sums.
+  template <int pixels, int vectors = pixels == 1 ? 8 : 2>
+  HWY_INLINE void fold_windows(const float* corner, const float* weights, int64_t y, int64_t x, float* sums,
+                               int64_t channel = 0) const {
+    for (; stencil_.groups - channel > (vectors - 1) * int64_t{lanes}; channel += int64_t{vectors} * lanes)
+      fold_channels<pixels, vectors>(corner + channel, weights + channel, y, x, stencil_.groups - channel,
+                                     sums + channel);
+    if constexpr (vectors > 1) fold_windows<pixels, vectors / 2>(corner, weights, y, x, sums, channel);
   }
 
   HWY_FLATTEN void run_items(const Frame& frame, int thread, Epilogue::Run& epilogue, int64_t first,

@@ -81,15 +81,32 @@ HWY_FLATTEN void reduce_across(TileShape shape, const TileView* views) {
       total = combine<op>(combine<op>(total, combine<op>(running[0], running[1])),
                           combine<op>(running[2], running[3]));
     }
+    if constexpr (op == ScalarOp::maximum || op == ScalarOp::minimum) {
+      // Looking for NaN on the side keeps the chain of results short.
+      Mask has_nan = hn::IsNaN(total);
+      for (; i < whole; i += lanes) {
+        has_nan = hn::Or(has_nan, hn::IsNaN(load(x + i)));
+        total = op == ScalarOp::maximum ? greater_or_second(load(x + i), total)
+                                        : lesser_or_second(load(x + i), total);
+      }
+      total = hn::IfThenElse(has_nan, splat(std::numeric_limits<float>::quiet_NaN()), total);
+    }
     for (; i < whole; i += lanes) total = combine<op>(total, load(x + i));
     auto& result = views[0].at<float>(row, 0);
     result = hn::GetLane(combine<op>(splat(result), splat(combine_lanes<op>(total))));
   }
 }
 
-void reduce_partial_sums(TileShape shape, const TileView* views) {
-  for (int64_t row = 0; row < shape.rows; ++row)
-    views[0].at<float>(row, 0) += combine_lanes<ScalarOp::add>(load(&views[1].at<float>(row, 0)));
+/// One tree of sums serves a vector of rows. Fewer rows take the same tree, so their bits are the same.
+HWY_FLATTEN void reduce_partial_sums(TileShape shape, const TileView* views) {
+  for (int64_t first = 0; first < shape.rows; first += lanes) {
+    const Partial partial(shape.rows - first);
+    Vector rows[lanes];
+    unrolled<lanes>(
+        [&](int i) { rows[i] = load(&views[1].at<float>(std::min(first + i, shape.rows - 1), 0)); });
+    float* totals = &views[0].at<float>(first, 0);
+    partial.store(partial.load(totals) + sums_of_lanes(rows), totals);
+  }
 }
 
 template <ScalarOp op>

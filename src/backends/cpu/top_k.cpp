@@ -164,6 +164,10 @@ class TopKTask final : public Task {
 
   /// Writes the positions of the best `k_` candidates, best first. `order` has room for them all.
   HWY_INLINE void rank(const Candidates& found, int64_t* order) const {
+    if (std::is_sorted(found.keys, found.keys + found.count, std::greater())) {
+      std::copy_n(found.positions, k_, order);
+      return;
+    }
     if (found.count > most_counted) {
       for (int64_t i = 0; i < found.count; ++i) order[i] = int64_t{~found.keys[i]} << 32 | found.positions[i];
       std::nth_element(order, order + k_ - 1, order + found.count);
@@ -173,13 +177,17 @@ class TopKTask final : public Task {
     }
     for (int64_t first = 0; first < found.count; first += lanes) {
       const WordVector own = load_keys(found.keys + first);
-      const WordVector place = hn::Iota(Words(), static_cast<Key>(first));
       WordVector ahead = splat_word(0);
-      for (int64_t i = 0; i < found.count; ++i) {
-        const WordVector other = splat_word(found.keys[i]);
-        const auto wins_tie = hn::And(hn::Eq(other, own), hn::Lt(splat_word(static_cast<Key>(i)), place));
-        ahead = ahead - hn::VecFromMask(Words(), hn::Or(hn::Gt(other, own), wins_tie));
+      const auto count_if = [&](auto beats) { ahead = ahead - hn::VecFromMask(Words(), beats); };
+      // Earlier keys win ties.
+      int64_t other = 0;
+      for (; other < first; ++other) count_if(hn::Not(hn::Lt(splat_word(found.keys[other]), own)));
+      for (; other < std::min(first + lanes, found.count); ++other) {
+        const WordVector key = splat_word(found.keys[other]);
+        count_if(
+            hn::Or(hn::Gt(key, own), hn::AndNot(hn::FirstN(Words(), other - first + 1), hn::Eq(key, own))));
       }
+      for (; other < found.count; ++other) count_if(hn::Gt(splat_word(found.keys[other]), own));
       Key ranks[lanes];
       hn::StoreU(ahead, Words(), ranks);
       for (int64_t i = first; i < std::min(first + lanes, found.count); ++i)
