@@ -30,7 +30,7 @@ def sliding(rng, layout):
 
 
 def images(rng, channels, layout):
-    count, height, width = rng.integers(1, 4), *rng.integers(13, 75, 2)
+    count, height, width = rng.integers(1, 4), *rng.integers(13, rng.choice([20, 75]), 2)
     return random((count, channels, height, width) if layout == "nchw" else (count, height, width, channels))
 
 
@@ -48,10 +48,10 @@ def check_convolution(x, weight, **options):
 
 
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(24))
 def test_convolution_with_narrow_groups(seed, layout):
     rng = np.random.default_rng(seed)
-    groups, inputs, outputs = [(21, 1, 1), (3, 1, 2), (4, 5, 7), (1, 3, 17)][seed % 4]
+    groups, inputs, outputs = [(21, 1, 1), (3, 1, 2), (4, 5, 7), (1, 3, 17), (150, 1, 1), (1, 2, 32)][seed % 6]
     weight = random((groups * outputs, inputs, *rng.choice([1, 2, 3, 5], 2)), seed=1)
     check_convolution(images(rng, groups * inputs, layout), weight, groups=groups, **sliding(rng, layout))
 

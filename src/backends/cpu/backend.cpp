@@ -22,8 +22,7 @@ std::unique_ptr<Task> make_task(const Step& step, int threads) {
   if (const auto* contraction = std::get_if<ContractionStep>(&step.work)) {
     if (contraction->dtype == f64) return make_wide_product_task(*contraction, threads);
     if (!contraction->form) return make_contraction_task(*contraction, threads);
-    const Stencil stencil = Stencil::of(*contraction->form);
-    return (stencil.tile != 0 ? make_winograd_task : make_stencil_task)(stencil, *contraction, threads);
+    return make_stencil_task(Stencil::of(*contraction->form), *contraction, threads);
   }
   const auto& call = std::get<CallStep>(step.work);
   const std::string_view name = call.op->name;

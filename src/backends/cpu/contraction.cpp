@@ -68,7 +68,7 @@ class ContractionTask final : public Task {
     const int64_t width = gemm_.panel_width, cache = l2_bytes() / int64_t{sizeof(float)};
     // Read in place, `b` comes from memory fastest as a few long rows at a time.
     const bool streams_b = step_.packed_width == 0 && !packs_b_ && step_.columns() > width;
-    const int64_t deepest = streams_b  ? (step_.columns() >= 1024 ? 8 : 64)
+    const int64_t deepest = streams_b  ? (step_.columns() >= 1024 && step_.rows() > 1 ? 8 : 64)
                             : packs_a_ ? 256
                                        : std::min<int64_t>(1024, cache / (4 * width));
     depth_block_ = std::min(step_.depth(), even_part(step_.depth(), deepest, streams_b ? 1 : gemm_.lanes));

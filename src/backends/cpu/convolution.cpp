@@ -2,6 +2,7 @@
 #include "backends/cpu/convolution.hpp"
 
 #include "backends/cpu/gemm.hpp"
+#include "backends/cpu/machine.hpp"
 #include "ops/kernel_ops.hpp"
 #include "ops/sliding.hpp"
 #include "plait/ops.hpp"
@@ -15,12 +16,6 @@ constexpr std::array counts = {&Stencil::images, &Stencil::groups, &Stencil::gro
                                &Stencil::group_outputs, &Stencil::tile};
 constexpr std::array pairs = {&Stencil::input,   &Stencil::output,    &Stencil::kernel,
                               &Stencil::strides, &Stencil::dilations, &Stencil::before};
-
-/// Whether channels should fill the vectors even at the cost of transposing: when a plane's pixels are too
-/// few to, or its taps so many that reading them unaligned costs more.
-bool is_worth_transposing(int64_t channels, int64_t pixels, int64_t taps) {
-  return channels >= 16 && (pixels <= (channels >= 64 ? 8 : 3) * int64_t{gemm().lanes} || taps >= 36);
-}
 
 /// A call's images as NCHW, however they lie in memory. With one spatial axis they have one row.
 class Problem {
@@ -53,9 +48,9 @@ class Problem {
            window_of(node_of(images)).strides[1] == 1;
   }
 
-  bool prefers_channels_last() const {
-    return has_channels_last() ||
-           is_worth_transposing(stencil.groups, stencil.output[0] * stencil.output[1], stencil.taps());
+  /// For one channel a group.
+  Method depthwise_method() const {
+    return has_channels_last() ? Method::channels_last : stencil.nchw_method();
   }
 
   /// The result as NCHW.
@@ -65,14 +60,14 @@ class Problem {
                      return TensorType{f32, call->dims("space")};
                    }};
     stencil.method = method;
-    const Tensor x = method == Method::planar ? images : images.permute({0, 2, 3, 1});
+    const Tensor x = stencil.is_nchw() ? images : images.permute({0, 2, 3, 1});
     const Tensor y = add_node(Access::graph(x), {.op = &op,
                                                  .inputs = {value_of(x), value_of(weights)},
                                                  .attributes = stencil.attributes(),
                                                  .origin = call_.node().origin})[0];
     const auto [height, width] = stencil.output;
-    return method == Method::planar ? y.reshape({stencil.images, -1, height, width})
-                                    : y.reshape({stencil.images, height, width, -1}).permute({0, 3, 1, 2});
+    return stencil.is_nchw() ? y.reshape({stencil.images, -1, height, width})
+                             : y.reshape({stencil.images, height, width, -1}).permute({0, 3, 1, 2});
   }
 
   Tensor in_own_layout(const Tensor& y) const {
@@ -108,8 +103,8 @@ std::optional<Tensor> convolve(Problem& problem, const Tensor& weight, bool is_f
   const int64_t outputs = stencil.group_outputs, pixels = stencil.output[0] * stencil.output[1];
   stencil.tile = is_fixed ? winograd_tile(stencil) : 0;
   if (stencil.tile != 0) return problem.apply(Method::winograd, winograd_weights(weight, stencil.tile));
-  if (stencil.group_inputs == 1 && outputs == 1 && problem.prefers_channels_last())
-    return problem.apply(Method::channels_last, weight.flatten(1).transpose().contiguous());
+  if (stencil.group_inputs == 1 && outputs == 1 && problem.depthwise_method() != Method::planar)
+    return problem.apply(problem.depthwise_method(), weight.flatten(1).transpose().contiguous());
 
   // The other methods put pixels in the vectors, so they keep NCHW images as they are.
   const bool is_pointwise =
@@ -153,30 +148,25 @@ std::optional<Tensors> rewrite_average(const Call& call) {
   const bool is_global = problem.stencil.output == Stencil::Pair{1, 1};
   if (is_global || !problem.stencil.fits_scratch()) return std::nullopt;
   problem.stencil.fold = Stencil::Fold::sum;
-  const Tensor sums = problem.apply(problem.prefers_channels_last() ? Method::channels_last : Method::planar,
-                                    constant(call.graph(), 0.0, f32));
+  const Tensor sums = problem.apply(problem.depthwise_method(), constant(call.graph(), 0.0, f32));
   const auto along = [&](int axis) {
     return window_counts(call.graph(), problem.slides[axis], call->flag("count_padding"));
   };
   return problem.in_own_layout(sums / (along(0).expand_dims(1) * along(1)).contiguous());
 }
 
-std::optional<Tensors> rewrite_max_pool(const Call& call) {
-  const PoolGeometry pool = PoolGeometry::of(call.node().attributes);
-  const bool is_planar = pool.kernel[0] == 1 && pool.kernel[1] == 1 && pool.kernel[3] > 1;
-  if (!is_planar ||
-      !is_worth_transposing(pool.input[1], pool.output[2] * pool.output[3], pool.kernel[2] * pool.kernel[3]))
-    return std::nullopt;
-  // Stored with the channels last, it is then pooled in that order.
-  const Tensor stored = call[0].permute({0, 1, 3, 4, 2}).contiguous().permute({0, 1, 4, 2, 3});
-  return apply_all("max_pool", {stored}, call.node().attributes);
-}
-
 }  // namespace
 
 Shape Stencil::space() const {
   const int64_t pixels = output[0] * output[1], channels = groups * group_outputs;
-  return method == Method::planar ? Shape{images, channels, pixels} : Shape{1, images * pixels, channels};
+  return is_nchw() ? Shape{images, channels, pixels} : Shape{1, images * pixels, channels};
+}
+
+Method Stencil::nchw_method() const {
+  // Transposing costs less than padding and unaligned taps do, as long as it stays in the cache.
+  const int64_t pixels = input[0] * input[1] + output[0] * output[1], lanes = gemm().lanes;
+  const bool fits = pixels * 2 * lanes * int64_t{sizeof(float)} <= l2_bytes() / 2;
+  return 4 * groups >= 3 * round_up(groups, lanes) && fits ? Method::transposed : Method::planar;
 }
 
 bool Stencil::fits_scratch() const {
@@ -207,7 +197,6 @@ Attributes Stencil::attributes() const {
 
 std::optional<Tensors> rewrite_sliding(const Call& call,
                                        const std::function<bool(const Tensor&)>& is_weight) {
-  if (call.node().is("max_pool") && call.dtype(0) == f32) return rewrite_max_pool(call);
   const bool is_average = call.node().is("average_pool_2d");
   if ((!is_average && !call.node().is("convolution")) || call.dtype(0) != f32 || call.type(0).rank() > 4 ||
       call.type(0).size() == 0 || call->choice<Layout>("layout") == Layout::chwn)
@@ -223,6 +212,11 @@ std::optional<Tensors> rewrite_sliding(const Call& call,
   return problem.in_own_layout(call.has(2) ? *y + call[2].reshape({-1, 1, 1}) : *y);
 }
 
+std::unique_ptr<Task> make_stencil_task(const Stencil& stencil, const ContractionStep& step, int threads) {
+  if (stencil.method == Method::winograd) return make_winograd_task(stencil, step, threads);
+  return (stencil.method == Method::planar ? make_planar_task : make_channels_task)(stencil, step, threads);
+}
+
 std::unique_ptr<Task> make_plain_pool_task(const CallStep& step, int threads) {
   const PoolGeometry pool = PoolGeometry::of(step.attributes);
   const auto is_still = [&](int axis) {
@@ -236,6 +230,7 @@ std::unique_ptr<Task> make_plain_pool_task(const CallStep& step, int threads) {
   for (std::size_t i = 0;
        const auto& four : {pool.input, pool.output, pool.kernel, pool.strides, pool.dilations, pool.before})
     std::copy_n(four.begin() + (is_planar ? 2 : 1), 2, (stencil.*pairs.at(i++)).begin());
+  if (is_planar) stencil.method = stencil.nchw_method();
   if (!stencil.fits_scratch()) return nullptr;
 
   const ContractionStep::Factor x{step.inputs[0].buffer, step.inputs[0].window.offset};

@@ -16,6 +16,8 @@ struct Stencil {
     planar,
     /// One channel a group. Images are NHWC and weights `[KH * KW, C]`. The space is `[1, N * OH * OW, C]`.
     channels_last,
+    /// One channel a group, with the images and the space of `planar` and the weights of `channels_last`.
+    transposed,
     /// 3x3 and one group, with the images and the space of `channels_last`. See `winograd_weights`.
     winograd,
   };
@@ -32,6 +34,9 @@ struct Stencil {
 
   int64_t taps() const { return kernel[0] * kernel[1]; }
   int64_t span(int axis) const { return (kernel[axis] - 1) * dilations[axis] + 1; }
+  bool is_nchw() const { return method == Method::planar || method == Method::transposed; }
+  /// The better of the two methods for NCHW images with one channel a group.
+  Method nchw_method() const;
   Shape space() const;
   /// Whether the planar method's padded copy of a few rows is of a sensible size.
   bool fits_scratch() const;
@@ -40,7 +45,7 @@ struct Stencil {
   Attributes attributes() const;
 };
 
-/// For `Target::rewrite`: a faster form of a convolution or a pooling, if there is one.
+/// For `Target::rewrite`: a faster form of a convolution or an average pooling, if there is one.
 std::optional<Tensors> rewrite_sliding(const Call& call, const std::function<bool(const Tensor&)>& is_weight);
 
 /// Weights `[O, C, 3, 3]` transformed for tiles of that side, as `[panel, (tile + 2)^2, C, panel width]`.
@@ -48,6 +53,9 @@ Tensor winograd_weights(const Tensor& weight, int64_t tile);
 
 /// `step` gives the operands and the epilogue.
 std::unique_ptr<Task> make_stencil_task(const Stencil& stencil, const ContractionStep& step, int threads);
+// What that chooses from.
+std::unique_ptr<Task> make_planar_task(const Stencil& stencil, const ContractionStep& step, int threads);
+std::unique_ptr<Task> make_channels_task(const Stencil& stencil, const ContractionStep& step, int threads);
 std::unique_ptr<Task> make_winograd_task(const Stencil& stencil, const ContractionStep& step, int threads);
 /// For a "max_pool" over two axes whose indices nothing reads; else null.
 std::unique_ptr<Task> make_plain_pool_task(const CallStep& step, int threads);

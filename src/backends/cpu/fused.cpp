@@ -83,7 +83,7 @@ Tiling choose_tiling(const FusedStep& step) {
       first.reduced_rank > 0 && !tiling.recomputes ? tiling.shape.rows * tiling.shape.columns : 0;
   // The hardware keeps up with one light pass as far as the last cache.
   const bool is_light = first.reduced_rank == 0 && first.instructions.size() <= 4;
-  if (bytes > (is_light ? 12 : 1) * l2_bytes()) tiling.prefetch_distance = std::max<int64_t>(tile, 1024);
+  if (bytes > (is_light ? 12 : 3) * l2_bytes()) tiling.prefetch_distance = std::max<int64_t>(tile, 1024);
   // Several passes store in bursts, which makes reading the lines in dearer.
   tiling.streams = bytes >= smallest_streamed_bytes / (first.reduced_rank > 0 ? 2 : 1);
   return tiling;

@@ -81,10 +81,41 @@ constexpr auto tile_table(std::index_sequence<index...>) {
                                   (index >= strip_rows * panel_vectors)>...};
 }
 
+/// For one row and a wide `b` that lies as it came: reads four of its rows at a time from end to end, which
+/// is how memory gives them fastest.
+HWY_FLATTEN void multiply_along_rows(const BlockProduct& product) {
+  const int64_t stride = product.b_depth_stride, columns = product.columns, whole = columns - columns % lanes;
+  float* c = product.c;
+  if (!product.accumulates) std::fill_n(c, columns, 0.0F);
+  const auto add_rows = [&]<int count>(int64_t first, std::integral_constant<int, count>) {
+    const float* b = product.b + first * stride;
+    Vector factors[count];
+    unrolled<count>(
+        [&](int k) { factors[k] = splat(product.a.data[product.a.first[0] + product.a.second[first + k]]); });
+    const auto summed = [&](int64_t column, const auto& read) {
+      Vector sum = read(c + column);
+      unrolled<count>([&](int k) {
+        prefetch(b + (k + count) * stride + column);
+        sum = hn::MulAdd(factors[k], read(b + k * stride + column), sum);
+      });
+      return sum;
+    };
+    for (int64_t column = 0; column < whole; column += lanes)
+      store(summed(column, [](const float* at) { return load(at); }), c + column);
+    const Partial rest(columns - whole);
+    rest.store(summed(whole, [&](const float* at) { return rest.load(at); }), c + whole);
+  };
+  int64_t k = 0;
+  for (; k + 4 <= product.depth; k += 4) add_rows(k, std::integral_constant<int, 4>());
+  for (; k < product.depth; ++k) add_rows(k, std::integral_constant<int, 1>());
+}
+
 /// Takes every strip of `a` past one panel of `b` before the next, which leaves time to fetch that one.
 void multiply(const BlockProduct& product) {
   static constexpr auto tiles =
       tile_table(std::make_index_sequence<std::size_t{2} * strip_rows * panel_vectors>());
+  if (product.rows == 1 && product.b_panel_stride == panel_width && product.columns >= 256)
+    return multiply_along_rows(product);
   // Strips are of one height, give or take a row, since a very short one cannot keep the multipliers busy.
   const int64_t strips = ceil_div(product.rows, strip_rows);
   const int64_t height = strips == 1 ? product.rows : product.rows / strips,

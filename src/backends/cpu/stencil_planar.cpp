@@ -1,34 +1,16 @@
-// Convolutions with few channels a group, and poolings, computed tap by tap.
+// Convolutions with few channels a group, and poolings, with pixels across the vectors.
 #include "backends/cpu/convolution.hpp"
-#include "backends/cpu/epilogue.hpp"
 #include "backends/cpu/grid.hpp"
 #include "backends/cpu/machine.hpp"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "backends/cpu/stencil.cpp"
+#define HWY_TARGET_INCLUDE "backends/cpu/stencil_planar.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/simd-inl.hpp"
+#include "backends/cpu/stencil-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace plait::detail::cpu::HWY_NAMESPACE {
-
-using Fold = Stencil::Fold;
-
-constexpr float neutral(Fold fold) { return fold == Fold::maximum ? -infinity : 0; }
-
-/// `weight` is called only if the fold has weights.
-template <Fold fold, class Weight>
-HWY_INLINE Vector fold_in(Vector total, Vector x, const Weight& weight) {
-  if constexpr (fold == Fold::weighted) return hn::MulAdd(weight(), x, total);
-  return fold == Fold::sum ? total + x : maximum(total, x);
-}
-
-/// Of `count` steps from `start`: the first that lands within `length`, and the first after that outside.
-inline std::pair<int64_t, int64_t> steps_inside(int64_t start, int64_t step, int64_t count, int64_t length) {
-  const int64_t first = std::min(start < 0 ? ceil_div(-start, step) : 0, count);
-  return {first, std::clamp(ceil_div(length - start, step), first, count)};
-}
 
 /// Copies elements that are `strides` apart to rows of neighbours.
 HWY_INLINE void copy_rows(const float* from, Stencil::Pair strides, TileShape shape, float* to,
@@ -76,48 +58,6 @@ HWY_INLINE void copy_rows(const float* from, Stencil::Pair strides, TileShape sh
     }
   }
 }
-
-/// What both layouts share: the operands, and tasks that are each a stretch of like items.
-class StencilTask : public Task {
- public:
-  void run(const Frame& frame) const override {
-    const int64_t tasks = std::min<int64_t>(items_, threads() == 1 ? 1 : 4 * int64_t{threads()});
-    parallel_for(threads(), tasks, [&](int64_t task, int thread) {
-      Epilogue::Run epilogue(*epilogue_, frame, thread_scratch(frame, thread, epilogue_scratch_));
-      run_items(frame, thread, epilogue, items_ * task / tasks, items_ * (task + 1) / tasks);
-    });
-  }
-
- protected:
-  StencilTask(const Stencil& stencil, ContractionStep step, int threads)
-      : stencil_(stencil), step_(std::move(step)) {
-    choose_threads(threads, static_cast<double>(element_count(stencil.space())) *
-                                static_cast<double>(stencil.group_inputs * stencil.taps() + 8) / lanes);
-  }
-
-  /// Sets scratch aside for a tile of sums and the epilogue on it.
-  void prepare_epilogue(TileShape tile) {
-    epilogue_ = std::make_unique<Epilogue>(step_.epilogue, tile, tile.columns);
-    sum_scratch_ = reserve_for_each_thread(tile.rows * tile.columns * sizeof(float));
-    epilogue_scratch_ = reserve_for_each_thread(epilogue_->scratch_bytes());
-    sum_stride_ = epilogue_->only_stores() ? epilogue_->result_stride() : tile.columns;
-  }
-  float* sums_at(const Frame& frame, int thread, const Epilogue::Index& index) const {
-    return epilogue_->only_stores() ? epilogue_->result(frame, index)
-                                    : thread_scratch<float>(frame, thread, sum_scratch_);
-  }
-
-  virtual void run_items(const Frame& frame, int thread, Epilogue::Run& epilogue, int64_t first,
-                         int64_t end) const = 0;
-
-  Stencil stencil_;
-  ContractionStep step_;
-  int64_t items_ = 0, sum_stride_ = 0;
-
- private:
-  std::unique_ptr<Epilogue> epilogue_;
-  std::size_t sum_scratch_ = 0, epilogue_scratch_ = 0;
-};
 
 /// An item is a band of output rows of one group, or several small groups. Its input is copied with padding,
 /// and with each phase of a stride in a plane of its own. Every tap is then one stream through all the rows,
@@ -266,104 +206,8 @@ class PlanarTask final : public StencilTask {
   std::size_t staged_scratch_ = 0, flat_scratch_ = 0;
 };
 
-/// An item is a stretch of one output row. Vectors run along the channels, and taps in the padding are
-/// skipped.
-template <Fold fold>
-class ChannelsLastTask final : public StencilTask {
- public:
-  ChannelsLastTask(const Stencil& stencil, const ContractionStep& step, int threads)
-      : StencilTask(stencil, step, threads),
-        stretch_(even_part(stencil.output[1], std::max<int64_t>(l1_bytes() / 8 / stencil.groups, 8), 1)) {
-    items_ = stencil.images * stencil.output[0] * ceil_div(stencil.output[1], stretch_);
-    for (const int axis : {0, 1}) {
-      for (int64_t output = 0; output < stencil.output[axis]; ++output) {
-        inside_[axis].push_back(steps_inside(output * stencil.strides[axis] - stencil.before[axis],
-                                             stencil.dilations[axis], stencil.kernel[axis],
-                                             stencil.input[axis]));
-      }
-    }
-    prepare_epilogue({stretch_, stencil.groups});
-  }
-
- private:
-  /// Folds up to `vectors` of the channels of neighbouring windows that have the same taps inside the image.
-  template <int pixels, int vectors>
-  HWY_INLINE void fold_channels(const float* corner, const float* weights, int64_t y, int64_t x,
-                                int64_t count, float* sums) const {
-    const int64_t channels = stencil_.groups, apart = stencil_.strides[1] * channels, stride = sum_stride_;
-    const int64_t across = stencil_.dilations[1] * channels,
-                  down = stencil_.dilations[0] * stencil_.input[1] * channels;
-    const auto [top, bottom] = inside_[0][y];
-    const auto [left, right] = inside_[1][x];
-    const Partial last(count - (vectors - 1) * int64_t{lanes});
-    const auto read = [&](const float* from, int64_t j) {
-      return j == vectors - 1 ? last.load(from + j * lanes) : load(from + j * lanes);
-    };
-    Vector totals[pixels * vectors];
-    unrolled<pixels * vectors>([&](int i) { totals[i] = splat(neutral(fold)); });
-    for (int64_t row = top; row < bottom; ++row) {
-      const float* from = corner + row * down + left * across;
-      const float* weight = weights + (row * stencil_.kernel[1] + left) * channels;
-      for (int64_t tap = left; tap < right; ++tap, from += across, weight += channels) {
-        unrolled<pixels * vectors>([&](int i) {
-          totals[i] = fold_in<fold>(totals[i], read(from + i / vectors * apart, i % vectors),
-                                    [&] { return read(weight, i % vectors); });
-        });
-      }
-    }
-    unrolled<pixels * vectors>([&](int64_t i) {
-      float* to = sums + i / vectors * stride + i % vectors * lanes;
-      i % vectors == vectors - 1 ? last.store(totals[i], to) : store(totals[i], to);
-    });
-  }
-
-  /// Takes as many vectors at a time as hide the latency of the sums.
-  template <int pixels, int vectors = pixels == 1 ? 8 : 2>
-  HWY_INLINE void fold_windows(const float* corner, const float* weights, int64_t y, int64_t x, float* sums,
-                               int64_t channel = 0) const {
-    for (; stencil_.groups - channel > (vectors - 1) * int64_t{lanes}; channel += int64_t{vectors} * lanes)
-      fold_channels<pixels, vectors>(corner + channel, weights + channel, y, x, stencil_.groups - channel,
-                                     sums + channel);
-    if constexpr (vectors > 1) fold_windows<pixels, vectors / 2>(corner, weights, y, x, sums, channel);
-  }
-
-  HWY_FLATTEN void run_items(const Frame& frame, int thread, Epilogue::Run& epilogue, int64_t first,
-                             int64_t end) const override {
-    const auto [height, width] = stencil_.output;
-    const int64_t stretches = ceil_div(width, stretch_), channels = stencil_.groups;
-    const float* weights = frame.start_of(step_.b);
-    for (int64_t item = first; item < end; ++item) {
-      const int64_t row = item / stretches, y = row % height, start = item % stretches * stretch_;
-      const int64_t stop = std::min(start + stretch_, width);
-      const int64_t top = row / height * stencil_.input[0] + y * stencil_.strides[0] - stencil_.before[0];
-      const float* corners =
-          frame.start_of(step_.a) + (top * stencil_.input[1] - stencil_.before[1]) * channels;
-      const Epilogue::Index index = {0, row * width + start, 0};
-      float* sums = sums_at(frame, thread, index);
-      for (int64_t x = start; x < stop;) {
-        const float* corner = corners + x * stencil_.strides[1] * channels;
-        const bool are_alike = x + 4 <= stop && inside_[1][x] == inside_[1][x + 3];
-        are_alike ? fold_windows<4>(corner, weights, y, x, sums + (x - start) * sum_stride_)
-                  : fold_windows<1>(corner, weights, y, x, sums + (x - start) * sum_stride_);
-        x += are_alike ? 4 : 1;
-      }
-      epilogue.aim(index);
-      epilogue.finish(sums, {stop - start, channels});
-    }
-  }
-
-  int64_t stretch_;
-  /// For each output row and column: the first tap inside the image, and the first after that outside.
-  std::array<std::vector<std::pair<int64_t, int64_t>>, 2> inside_;
-};
-
-std::unique_ptr<Task> make_vector_stencil(const Stencil& stencil, const ContractionStep& step, int threads) {
-  if (stencil.method == Stencil::Method::planar) return std::make_unique<PlanarTask>(stencil, step, threads);
-  switch (stencil.fold) {
-    case Fold::weighted: return std::make_unique<ChannelsLastTask<Fold::weighted>>(stencil, step, threads);
-    case Fold::sum: return std::make_unique<ChannelsLastTask<Fold::sum>>(stencil, step, threads);
-    default: return std::make_unique<ChannelsLastTask<Fold::maximum>>(stencil, step, threads);
-  }
+std::unique_ptr<Task> make_vector_planar(const Stencil& stencil, const ContractionStep& step, int threads) {
+  return std::make_unique<PlanarTask>(stencil, step, threads);
 }
 
 }  // namespace plait::detail::cpu::HWY_NAMESPACE
@@ -372,8 +216,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace plait::detail::cpu {
 
-std::unique_ptr<Task> make_stencil_task(const Stencil& stencil, const ContractionStep& step, int threads) {
-  return PLAIT_SIMD_CHOICE(make_vector_stencil)(stencil, step, threads);
+std::unique_ptr<Task> make_planar_task(const Stencil& stencil, const ContractionStep& step, int threads) {
+  return PLAIT_SIMD_CHOICE(make_vector_planar)(stencil, step, threads);
 }
 
 }  // namespace plait::detail::cpu
