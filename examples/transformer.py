@@ -27,7 +27,8 @@ class Block(nn.Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.norms[0](x))
-        return x + self.down(self.up(self.norms[1](x)).gelu())
+        change: Tensor = self.down(self.up(self.norms[1](x)).gelu())
+        return x + change
 
 
 class Transformer(nn.Layer):
@@ -45,7 +46,8 @@ class Transformer(nn.Layer):
         x = self.embedding(tokens) + self.parameter("positions", places, nn.normal(0, 1))
         for block in self.blocks:
             x = block(x)
-        return self.head(self.norm(x))
+        logits: Tensor = self.head(self.norm(x))
+        return logits
 
     def loss(self, windows: Tensor) -> Tensor:
         """Each window is one byte longer than the context."""
@@ -59,11 +61,10 @@ def read_text(path: Path) -> np.ndarray:
     return np.frombuffer(b" ".join(words), np.uint8).astype(np.int64)
 
 
-def random_windows(text: Tensor, count: int) -> Tensor:
-    graph = text.graph
-    last = int(text.shape[0]) - CONTEXT
-    starts = plait.random_uniform(plait.random_state(graph), [count, 1], high=last, dtype=plait.i64)
-    return plait.gather(text, starts + graph.iota([CONTEXT + 1]))
+def random_windows(graph: plait.Graph, text: np.ndarray, count: int) -> Tensor:
+    state = plait.random_state(graph)
+    starts = plait.random_uniform(state, [count, 1], high=len(text) - CONTEXT, dtype=plait.i64)
+    return plait.gather(graph.constant(text), starts + graph.iota([CONTEXT + 1]))
 
 
 def make_optimizer() -> optim.Adam:
@@ -92,7 +93,7 @@ def main() -> None:
     checks = held_out[: len(held_out) // (CONTEXT + 1) * (CONTEXT + 1)].reshape(-1, CONTEXT + 1)[:512]
 
     graph, model, adam = plait.Graph(), Transformer(), make_optimizer()
-    loss = model.loss(random_windows(graph.constant(known), 16))
+    loss = model.loss(random_windows(graph, known, 16))
     train = plait.compile([loss], updates=adam.minimize(loss), device=options.device)
     evaluate = plait.compile([model.loss(graph.constant(checks))], device=options.device)
 

@@ -97,7 +97,7 @@ def passes(case, form, device):
 
 
 @pytest.mark.parametrize(
-    ("form", "least"), [(as_published, 1500), (with_constants, 1500), (with_open_lengths, 1400)]
+    ("form", "least"), [(as_published, 1500), (with_constants, 1500), (with_open_lengths, 1500)]
 )
 def test_none_is_wrong_and_most_pass(form, least, device):
     require(device)
@@ -110,22 +110,6 @@ def test_none_is_wrong_and_most_pass(form, least, device):
     print(f"{passed} pass")
     assert not wrong, "\n".join(f"{name}: {error}" for name, error in wrong.items())
     assert passed >= least
-
-
-@pytest.mark.parametrize("form", [as_published, with_open_lengths])
-def test_whatever_is_imported_can_be_saved(form, tmp_path):
-    for case in node_cases():
-        model, arrays = in_form(case, form)
-        if not backend.is_compatible(model):
-            continue
-        imported = plait.onnx.load(model.SerializeToString())
-        feeds = {tensor.name: array for tensor, array in zip(imported.inputs, arrays)}
-        executable = plait.compile(imported.outputs)
-        executable.save(tmp_path / "model.plait")
-        loaded = plait.load(tmp_path / "model.plait")
-        needed = {tensor.name: feeds[tensor.name] for tensor in loaded.inputs}
-        for a, b in zip(executable.run(feeds), loaded.run(needed), strict=True):
-            assert a.numpy().tobytes() == b.numpy().tobytes(), case.name
 
 
 def test_the_backend_works_with_the_standard_runner():

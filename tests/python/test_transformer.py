@@ -42,7 +42,7 @@ def test_its_loss_follows_pytorchs(fused_device):
     import torch
 
     graph, model = plait.Graph(), example.Transformer()
-    windows = example.random_windows(graph.constant(example.read_text(example.LICENCES)), 8)
+    windows = example.random_windows(graph, example.read_text(example.LICENCES), 8)
     loss, adam = model.loss(windows), example.make_optimizer()
     weights = {
         path: torch.tensor(value.numpy(), requires_grad=True) for path, value in model.values().items()
