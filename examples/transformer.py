@@ -1,7 +1,7 @@
 """Trains a small transformer to predict the next byte of a text, and then lets it write.
 
-The default text is the licences that Debian's package base-files installs. One step is one run: the windows of
-text are drawn on the device, so nothing is fed.
+The default text is the licences that Debian's package base-files installs. One step is one run: the windows
+of text are drawn on the device, so nothing is fed.
 """
 
 import argparse

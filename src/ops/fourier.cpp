@@ -108,6 +108,13 @@ Tensor decompose_irfft_rows(const Call& call) {
   return transform(concat({call[0], mirrored}, 1), true)[{ellipsis, 0}];
 }
 
+Tensor scaled(const Tensor& x, double scale) { return scale == 1 ? x : x * scale; }
+
+/// The transform of rows that a "scaled_fft" scales.
+std::string_view unscaled(const Call& call) {
+  return call->has("length") ? "irfft_rows" : call.type(0).rank() == 2 ? "rfft_rows" : "fft_rows";
+}
+
 /// One of the four public transforms, along one axis.
 struct Transform {
   std::string_view name;
@@ -147,28 +154,27 @@ struct Transform {
   }
 
   Tensor decompose(const Call& call) const {
-    const auto scaled = [&](const Tensor& y, int64_t n) {
-      const auto scaling = call->choice<FftScaling>("scaling");
-      return (scaling == FftScaling::none ? y : y * std::pow(n, scaling == FftScaling::size ? -1 : -0.5))
-          .to(call[0]);
-    };
     const Dims shape = points(call);
     const int64_t rank = std::ssize(shape);
     const int axis = normalize_axis(call->integer("axis"), rank);
     const int64_t n = length(call, shape[axis]).size();
+    const auto scaling = call->choice<FftScaling>("scaling");
+    const double scale =
+        scaling == FftScaling::none ? 1 : std::pow(n, scaling == FftScaling::size ? -1 : -0.5);
     if (!has_real_side && axis < rank - 1 && shape[axis] == Dim(n))
-      return scaled(transform_columns(widened(call[0]), axis, is_inverse), n);
+      return scaled(transform_columns(widened(call[0]), axis, is_inverse), scale).to(call[0]);
     const Ints order = joined(sequence(0, axis), sequence(axis + 1, rank), Ints{axis});
     const auto with_pair = [&](bool has_pair) {
       return joined(order, sequence(rank, rank + (has_pair ? 1 : 0)));
     };
     const Tensor rows =
         widened(call[0]).permute(with_pair(takes_pairs())).expand_dims(0).flatten(0, rank - 1);
-    const Tensor y = !has_real_side ? transform(fitted(rows, n), is_inverse)
-                     : is_inverse   ? apply("irfft_rows", {fitted(rows, n / 2 + 1)}, {{"length", n}})
-                                    : apply("rfft_rows", {fitted(rows, n)});
+    Attributes attributes = {{"inverse", is_inverse}, {"scale", scale}};
+    if (!gives_pairs()) attributes.set("length", n);
+    const Tensor y =
+        apply("scaled_fft", {fitted(rows, gives_pairs() ? n : n / 2 + 1)}, attributes).to(call[0]);
     const Ints moved = with_pair(gives_pairs());
-    return scaled(y, n).reshape(pick(call.result_type().shape, moved)).permute(inverse_permutation(moved));
+    return y.reshape(pick(call.result_type().shape, moved)).permute(inverse_permutation(moved));
   }
 
   OpDef definition() const {
@@ -221,6 +227,12 @@ OpTable detail::fourier_ops() {
       backward.definition(),
       real_forward.definition(),
       real_backward.definition(),
+      {.name = "scaled_fft",
+       .infer = [](const Call& call) { return find_op(unscaled(call)).infer(call); },
+       .decompose =
+           [](const Call& call) {
+             return scaled(apply(unscaled(call), {call[0]}, call.node().attributes), call->real("scale"));
+           }},
       {.name = "fft_rows",
        .infer = same_as_input,
        .decompose = decompose_fft_rows,

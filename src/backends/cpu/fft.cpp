@@ -68,7 +68,8 @@ class FftTask final : public Task {
         input_length_(step.inputs[0].window.size() / rows_),
         output_length_(step.outputs[0].window.size() / rows_),
         n_(std::min(input_length_, output_length_) / 2),
-        library_(n_, step.attributes.flag("inverse") || input_length_ > output_length_) {
+        library_(n_, step.attributes.flag("inverse") || input_length_ > output_length_),
+        scale_(step.op->name == "scaled_fft" ? static_cast<float>(step.attributes.real("scale")) : 1) {
     choose_threads(threads, static_cast<double>(ceil_div(rows_, lanes) * n_) * 50);
     const std::size_t bytes = round_up(2 * n_ + 2, lanes) * sizeof(Reals);
     source_ = reserve_for_each_thread(bytes);
@@ -128,10 +129,12 @@ class FftTask final : public Task {
   }
 
   HWY_FLATTEN void write_rows(const float* columns, int64_t count, float* rows) const {
+    const Vector scale = hn::Set(Floats(), scale_);
     for (int64_t i = 0; i < output_length_; i += lanes) {
       const Partial partial(output_length_ - i);
       Vector block[lanes];
-      unrolled<lanes>([&](int64_t column) { block[column] = load(columns + (i + column) * lanes); });
+      unrolled<lanes>(
+          [&](int64_t column) { block[column] = hn::Mul(load(columns + (i + column) * lanes), scale); });
       transpose(block);
       unrolled<lanes>([&](int64_t row) {
         if (row < count) partial.store(block[row], rows + row * output_length_ + i);
@@ -143,6 +146,7 @@ class FftTask final : public Task {
   /// The lengths of a row count floats, and `n_` complex numbers.
   int64_t rows_, input_length_, output_length_, n_;
   kiss::kissfft<float> library_;
+  float scale_;
   std::vector<std::complex<float>> turns_;
   std::size_t source_ = 0, target_ = 0;
 };

@@ -37,6 +37,7 @@ struct IndexChecker {
   }
 };
 
+constexpr int64_t task_elements = 16384;
 /// Rows that lie anywhere are fetched this many bytes ahead, since the hardware cannot foresee them.
 constexpr int64_t bytes_ahead = 2048;
 
@@ -75,11 +76,14 @@ class GatherTask final : public Task {
   void run(const Frame& frame) const override {
     const Shape& shape = step_.outputs[0].window.shape;
     const int64_t count = shape[1], inner = shape[2];
-    const int64_t band = ceil_div(16384, inner), bands = ceil_div(count, band);
-    parallel_for(threads(), shape[0] * bands, [&](int64_t task, int) {
-      const int64_t outer = task / bands, first = task % bands * band;
-      gather(frame, outer, first, std::min(first + band, count), inner,
-             frame.at<T>(step_.outputs[0]) + outer * count * inner);
+    const int64_t rows = shape[0] * count, band = ceil_div(task_elements, inner);
+    parallel_for(threads(), ceil_div(rows, band), [&](int64_t task, int) {
+      const int64_t first = task * band, end = std::min(first + band, rows);
+      for (int64_t outer = first / count; outer * count < end; ++outer) {
+        gather(frame, outer, std::max<int64_t>(first - outer * count, 0),
+               std::min(end - outer * count, count), inner,
+               frame.at<T>(step_.outputs[0]) + outer * count * inner);
+      }
     });
   }
 
@@ -92,6 +96,14 @@ class GatherTask final : public Task {
     const auto element = [&](int64_t row, int64_t column) {
       return source.at(outer, checked(*indices.at(outer, row, column)), column);
     };
+    if (inner == 1 && source.strides[1] == 1 && indices.strides[1] == 1) {
+      const T* const line = source.at(outer, 0, 0);
+      const int64_t* const places = indices.at(outer, 0, 0);
+      if (outer + 1 < step_.outputs[0].window.shape[0])
+        prefetch_run(source.at(outer + 1, 0, 0), checked.length);
+      for (int64_t row = first; row < end; ++row) result[row] = line[checked(places[row])];
+      return;
+    }
     if (inner == 1) {
       for (int64_t row = first; row < end; ++row) result[row] = *element(row, 0);
       return;
