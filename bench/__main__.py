@@ -96,6 +96,9 @@ class Session:
         self.rounds, self.turn_seconds = (
             (7, 0.02) if options.sweep else (5, 0.04) if options.quick else (15, 0.1)
         )
+        if options.device == "cuda":
+            # Nothing else runs there, and a turn still holds several of the longest calls.
+            self.turn_seconds = min(self.turn_seconds, 0.03)
         self.workers: dict[str, Worker] = {}
         self.versions: dict[str, str] = {}
         self.problems: list[str] = []

@@ -123,6 +123,26 @@ def test_16_bit_convolutions(case):
     assert_same(result, np.maximum(oracles.convolution(*map(widen, (x, weight, bias)), **options), 0))
 
 
+@pytest.mark.parametrize(("dtype", "layout"), [("float32", "nchw"), ("float16", "nchw"), ("float16", "nhwc")])
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [(3, {"padding": 1}), (7, {"padding": 3, "strides": 2}), (9, {"padding": [0, 11], "dilations": [1, 2]})],
+    ids=str,
+)
+def test_depthwise_convolutions(kernel, options, dtype, layout):
+    x = signs((2, 24, 13, 32) if layout == "nchw" else (2, 13, 32, 24), dtype)
+    weight, bias = signs((24, 1, kernel, kernel), dtype, 1), signs(24, dtype, 2)
+    options = {"groups": 24, "layout": layout, **options}
+
+    def build(a):
+        return plait.convolution(a, a.graph.constant(weight), bias=a.graph.constant(bias), **options).relu()
+
+    assert_same(
+        *on_gpu(build, x), np.maximum(oracles.convolution(*map(widen, (x, weight, bias)), **options), 0)
+    )
+    assert plan_of(build, x).startswith("1 steps")
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 @pytest.mark.parametrize("case", LARGE_CONVOLUTIONS)

@@ -62,11 +62,15 @@ Launches call_launches(const CallStep& call, const StepContext& context) {
   return kernel(call, context);
 }
 
+KernelLaunch product_launch(const ContractionStep& step, const StepContext& context) {
+  if (runs_by(step, Method::depthwise)) return depthwise_launch(step, Convolution::of(*step.form), context);
+  return is_tensor_product(step) ? tensor_product_launch(step, context) : contraction_launch(step, context);
+}
+
 std::vector<KernelLaunch> launches_of(const Step& step, const StepContext& context) {
   if (const auto* call = std::get_if<CallStep>(&step.work)) return call_launches(*call, context).kernels;
   if (const auto* product = std::get_if<ContractionStep>(&step.work))
-    return {is_tensor_product(*product) ? tensor_product_launch(*product, context)
-                                        : contraction_launch(*product, context)};
+    return {product_launch(*product, context)};
   const std::vector<Kernel>& kernels = std::get<FusedStep>(step.work).kernels;
   if (kernels.front().reduced_rank > 0) return {reduction_launch(kernels.front(), context)};
   return elementwise_launches(kernels, context);
@@ -92,7 +96,7 @@ std::optional<LibraryWork> library_work(const Step& step, const StepContext& con
   if (!library.gpu.can_run() || std::holds_alternative<FusedStep>(step.work)) return std::nullopt;
   const Gpu::Scope scope(library.gpu);
   if (const auto* product = std::get_if<ContractionStep>(&step.work)) {
-    if (product->form && !is_tensor_product(*product)) return library_convolution(*product, context, library);
+    if (runs_by(*product, Method::library)) return library_convolution(*product, context, library);
     return suits_library(*product, context.hardware) ? library_product(*product, context, library)
                                                      : std::nullopt;
   }

@@ -100,14 +100,16 @@ class Problem {
            window_in_memory(image).is_contiguous();
   }
 
-  Tensor solve(Unknown unknown, const Tensor& first, const Tensor& second, bool by_library = true) const {
+  Tensor solve(Unknown unknown, const Tensor& first, const Tensor& second,
+               Method method = Method::library) const {
     const Ints order = geometry.memory_order();
     Attributes attributes = geometry.attributes();
     attributes.set("space", geometry.space());
     attributes.set("depth", element_count(part(geometry.filter, 1)));
-    attributes.set("by_library", by_library);
-    return apply_own(operation_for(unknown), {densely(first.permute(order)), densely(second.permute(order))},
-                     attributes)[0]
+    attributes.set("method", static_cast<int64_t>(method));
+    const Ints second_order = method == Method::depthwise ? Ints{1, 2, 3, 0} : order;
+    return apply_own(operation_for(unknown),
+                     {densely(first.permute(order)), densely(second.permute(second_order))}, attributes)[0]
         .permute(inverse_permutation(order));
   }
 
@@ -216,16 +218,21 @@ std::optional<Tensors> rewrite_convolution(const Call& call, const Hardware& har
     return Tensors{problem.left(problem.solve(Unknown::image, problem.filter, gradient)),
                    problem.left_as_weight(problem.solve(Unknown::filter, problem.image, gradient))};
   }
-  // Its decomposition is elementwise work along the channels, which fuses with what follows.
-  if (problem.is_depthwise() && problem.has_channels_last() &&
-      problem.geometry.groups() == problem.geometry.filter[0])
-    return std::nullopt;
-  const bool has_own_kernel = suits_tensor_product(problem.geometry, call.dtype(0));
-  const bool by_library =
-      !(has_own_kernel && hardware.has_warpgroups()) && offer_to_library(problem, {Unknown::output}, library);
-  if (!by_library && !has_own_kernel) return std::nullopt;
-  if (!by_library) problem.pad_channels();
-  return problem.finished(problem.solve(Unknown::output, problem.image, problem.filter, by_library), call[2]);
+  const Convolution& geometry = problem.geometry;
+  const auto by = [&](Method method) {
+    return problem.finished(problem.solve(Unknown::output, problem.image, problem.filter, method), call[2]);
+  };
+  if (problem.is_depthwise() && geometry.groups() == geometry.filter[0] && geometry.image.size() == 4 &&
+      is_floating(call.dtype(0))) {
+    problem.geometry.is_planar = !problem.has_channels_last();
+    return by(Method::depthwise);
+  }
+  const bool has_own_kernel = suits_tensor_product(geometry, call.dtype(0));
+  if (!(has_own_kernel && hardware.has_warpgroups()) && offer_to_library(problem, {Unknown::output}, library))
+    return by(Method::library);
+  if (!has_own_kernel) return std::nullopt;
+  problem.pad_channels();
+  return by(Method::tensor_product);
 }
 
 }  // namespace plait::detail::cuda

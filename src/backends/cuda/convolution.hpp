@@ -6,10 +6,16 @@
 // Convolutions that pad as they read. They are this back end's own operations:
 //
 // "convolve"  (image, filter) -> output
-//     A contraction with a `form`, which cuDNN runs if it is "by_library", and else the tensor product.
+//     A contraction with a `form`, whose "method" says who runs it.
 // "convolve_to_image"  (filter, output gradient), "convolve_to_filter"  (image, output gradient)
 //     The two gradients, by cuDNN.
 namespace plait::detail::cuda {
+
+/// For `depthwise`, the filter is `[kernel..., C]`.
+enum class Method : std::uint8_t { library, tensor_product, depthwise };
+inline bool runs_by(const ContractionStep& step, Method method) {
+  return step.form && step.form->choice<Method>("method") == method;
+}
 
 /// It has two or three spatial axes, and dense operands.
 struct Convolution {
@@ -38,6 +44,9 @@ struct Convolution {
 /// For `Target::rewrite`, on a "convolution", its gradient or its transpose. `library` is null without a GPU.
 std::optional<Tensors> rewrite_convolution(const Call& call, const Hardware& hardware,
                                            const LibraryContext* library);
+
+KernelLaunch depthwise_launch(const ContractionStep& step, const Convolution& convolution,
+                              const StepContext& context);
 
 enum class Unknown : std::uint8_t { output, image, filter };
 

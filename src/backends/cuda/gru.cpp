@@ -42,11 +42,12 @@ struct TeamShape {
     if (blocks() == 1) return Reach::block;
     return hardware.has_clusters() && blocks() <= max_cluster_blocks ? Reach::cluster : Reach::grid;
   }
-  /// Bounded by registers, and by the 99 KB of shared memory that every supported GPU gives a block.
-  int64_t most_sequences(int64_t gates, const Hardware& hardware) const {
-    const int64_t in_shared_memory = is_half(dtype) ? 32 : reach(hardware) == Reach::cluster ? 12 : 16;
-    return std::min(max_cells_per_thread * block_threads / units,
-                    in_shared_memory * 3 / std::max<int64_t>(gates, 3));
+  /// Bounded by registers, and by the shared memory that each one takes.
+  int64_t most_sequences(int64_t shared_bytes) const {
+    constexpr int64_t barrier_bytes = 64;
+    const int64_t most = std::min({max_cells_per_thread * block_threads / units,
+                                   (most_shared_bytes - barrier_bytes) / shared_bytes, int64_t{32}});
+    return most - most % sequence_multiple();
   }
   int64_t resident_teams(const Hardware& hardware) const {
     // Clusters cannot use the processors that are left over in each group of them.
@@ -154,14 +155,14 @@ Launches recurrent_launches(const CallStep& step, const StepContext& context) {
   const Reach reach = team.reach(context.hardware);
 
   const int64_t resident_teams = std::max<int64_t>(team.resident_teams(context.hardware) / directions, 1);
-  const int64_t most_sequences = team.most_sequences(gates, context.hardware);
+  // For each sequence.
+  const int64_t mailbox_bytes = 2 * (is_gradient ? gates : 1) * team.pitch() * bytes_in(team.dtype);
+  const int64_t sums_bytes = (is_gradient ? 1 : gates) * team.slices() * team.sum_pitch() * bytes_in(f32);
+  const int64_t shared_bytes = sums_bytes + (reach == Reach::grid ? 0 : mailbox_bytes);
+  const int64_t most_sequences = team.most_sequences(shared_bytes);
   const int64_t waves = ceil_div(count, resident_teams * most_sequences);
   const int64_t sequences = round_up(ceil_div(count, resident_teams * waves), team.sequence_multiple());
   const int64_t teams = std::min(ceil_div(count, sequences), resident_teams) * directions;
-  const int64_t mailbox_bytes =
-      2 * (is_gradient ? gates : 1) * sequences * team.pitch() * bytes_in(team.dtype);
-  const int64_t sums_bytes =
-      (is_gradient ? 1 : gates) * team.slices() * sequences * team.sum_pitch() * bytes_in(f32);
 
   std::vector<BufferView> inputs = step.inputs, outputs = step.outputs;
   inputs.resize(kernel.operands);
@@ -171,6 +172,7 @@ Launches recurrent_launches(const CallStep& step, const StepContext& context) {
   out.declare(format("struct Plan {{\n{}\nstatic constexpr bool reverse = {};\n{}\n}};",
                      team_settings(team, gates, sequences, reach), step.attributes.flag("reverse"),
                      kernel.settings));
+  out.keep_resident(1);
   const std::string shape = join({out.index(timeline.window.shape[0]), out.index(count),
                                   std::to_string(directions), out.input(inputs[kernel.lengths].buffer, i64)});
   std::vector<std::string> arguments = {"{" + shape + "}", out.output(context.scratch, u8)};
@@ -185,9 +187,9 @@ Launches recurrent_launches(const CallStep& step, const StepContext& context) {
       out.finish(teams * team.blocks(), block_threads, reach == Reach::cluster ? team.blocks() : 1);
   loop.cooperative = reach == Reach::grid;
   loop.needs_free_processors = timeline.window.shape[0] >= 16;
-  loop.source.shared_bytes = static_cast<unsigned>(sums_bytes + (loop.cooperative ? 0 : mailbox_bytes));
+  loop.source.shared_bytes = static_cast<unsigned>(sequences * shared_bytes);
   if (!loop.cooperative) return {{std::move(loop)}};
-  const int64_t scratch_bytes = teams * (counter_bytes + mailbox_bytes);
+  const int64_t scratch_bytes = teams * (counter_bytes + sequences * mailbox_bytes);
   return {{clear_launch(context.scratch, scratch_bytes, context.hardware), std::move(loop)}, scratch_bytes};
 }
 

@@ -93,7 +93,8 @@ Launches cumulative_launches(const CallStep& step, const StepContext& context) {
 
 bool is_nearly_a_sort(const CallStep& step) {
   const int64_t length = step.inputs[0].window.shape[1], k = step.attributes.integer("k");
-  return k > 256 && 4 * k >= length && length < int64_t{1} << 31;
+  // Beyond one block's sort, a block that selects first is faster while it can hold the results.
+  return k > (length <= 4096 ? 256 : 2048) && 4 * k >= length && length < int64_t{1} << 31;
 }
 
 Launches sort_launches(const CallStep& step, const StepContext& context) {

@@ -13,8 +13,9 @@ namespace {
 
 constexpr int64_t block_threads = 256;
 
-/// Starts a kernel in which `Geometry` is a `Pool`.
-KernelWriter start_kernel(std::string name, const PoolGeometry& pool, int64_t batches) {
+}  // namespace
+
+KernelWriter start_window_kernel(std::string name, const PoolGeometry& pool, int64_t batches, int64_t reach) {
   // Positions and indices stay below the size of a padded input.
   int64_t largest = batches;
   std::vector<std::string> axes;
@@ -28,12 +29,18 @@ KernelWriter start_kernel(std::string name, const PoolGeometry& pool, int64_t ba
                           pool.kernel[axis], pool.strides[axis], pool.dilations[axis], pool.before[axis],
                           pool.index_weights[axis]));
   }
-  KernelWriter out(std::move(name), "pooling.cu", largest);
+  KernelWriter out(std::move(name), "pooling.cu", std::max(largest, reach));
   out.declare(format("using Geometry = Pool<{}, {}>;", pool.local, join(axes)));
   return out;
 }
 
-}  // namespace
+std::pair<int64_t, int64_t> window_vectors(const PoolGeometry& pool, DType dtype) {
+  // Vectors need the loop over the window unrolled.
+  const int64_t most = pool.kernel[3] <= 7 ? std::min<int64_t>(vector_bytes / bytes_in(dtype), 8) : 1;
+  const int64_t lanes = std::gcd(most, pool.output[3]);
+  const int64_t width = std::gcd(std::gcd(most, pool.input[3]), lanes * pool.strides[3]);
+  return {lanes, width};
+}
 
 std::optional<Tensors> with_narrow_pool_indices(const Call& call) {
   const Attributes& attributes = call.node().attributes;
@@ -55,12 +62,9 @@ Launches max_pool_launches(const CallStep& step, const StepContext& /*context*/)
   const BufferView& indices = step.outputs[1];
   const BufferView& either = values.buffer < 0 ? indices : values;
   const PoolGeometry pool = PoolGeometry::of(step.attributes);
-  // Vectors need the loop over the window unrolled.
-  const int64_t most = pool.kernel[3] <= 4 ? std::min<int64_t>(vector_bytes / bytes_in(x.dtype), 8) : 1;
-  const int64_t lanes = std::gcd(most, pool.output[3]);
-  const int64_t width = std::gcd(std::gcd(most, pool.input[3]), lanes * pool.strides[3]);
+  const auto [lanes, width] = window_vectors(pool, x.dtype);
   const int64_t runs = either.window.size() / lanes;
-  KernelWriter out = start_kernel("max_pool", pool, x.window.shape[0]);
+  KernelWriter out = start_window_kernel("max_pool", pool, x.window.shape[0]);
   out.call(format("max_pool<Geometry, {}, {}, {}>", lanes, width, indices.buffer >= 0),
            {out.index(runs), out.number(lowest(x.dtype), x.dtype), out.input(x),
             out.output(values.buffer, x.dtype),
@@ -75,13 +79,13 @@ Launches max_pool_gradient_launches(const CallStep& step, const StepContext& /*c
   const BufferView& result = step.outputs[0];
   Launches launches;
   if (step.check >= 0) {
-    KernelWriter out = start_kernel("check_pool_indices", pool, result.window.shape[0]);
+    KernelWriter out = start_window_kernel("check_pool_indices", pool, result.window.shape[0]);
     out.call("check_pool_indices<Geometry>",
              {out.index(indices.window.size()), out.input(indices), out.status(), out.integer(step.check)});
     launches.kernels.push_back(out.finish(ceil_div(indices.window.size(), block_threads), block_threads));
   }
   const int64_t lanes = std::gcd(8, pool.input.back());
-  KernelWriter out = start_kernel("max_pool_gradient", pool, result.window.shape[0]);
+  KernelWriter out = start_window_kernel("max_pool_gradient", pool, result.window.shape[0]);
   out.call(
       format("max_pool_gradient<Geometry, {}>", lanes),
       {out.index(result.window.size() / lanes), out.input(gradient), out.input(indices), out.output(result)});

@@ -1,8 +1,16 @@
 #pragma once
 
-#include "ir/operation.hpp"
+#include "backends/cuda/launch.hpp"
+#include "ops/kernel_ops.hpp"
 
 namespace plait::detail::cuda {
+
+/// Starts a kernel of `kernels/pooling.cu` in which `Geometry` is a `Pool`. Its other indices stay below
+/// `reach`.
+KernelWriter start_window_kernel(std::string name, const PoolGeometry& pool, int64_t batches,
+                                 int64_t reach = 0);
+/// How many neighbouring windows a thread takes, and how many elements it loads at a time.
+std::pair<int64_t, int64_t> window_vectors(const PoolGeometry& pool, DType dtype);
 
 /// For `Target::rewrite`: passes a pooling's local indices to its gradient as bytes, where they fit.
 std::optional<Tensors> with_narrow_pool_indices(const Call& call);

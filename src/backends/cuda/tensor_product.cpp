@@ -137,7 +137,7 @@ void write_epilogue(const ContractionStep& step, const Tiling& tiling, const Ste
 }  // namespace
 
 bool is_tensor_product(const ContractionStep& step) {
-  if (step.form) return !step.form->flag("by_library");
+  if (step.form) return runs_by(step, Method::tensor_product);
   return is_half(step.dtype) && step.columns() % half_lanes == 0 && runs_along_depth(step.a) &&
          runs_along_depth(step.b);
 }

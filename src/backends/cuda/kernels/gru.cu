@@ -8,12 +8,19 @@
 /// In the order of `GateActivation`.
 enum class Activation { none, relu, tanh, sigmoid, hard_sigmoid };
 
+/// Each step waits for it. It is within 2e-7 of the exact value, though not in proportion far to the left.
+inline f32 quick_sigmoid(f32 x) {
+  f32 result = x * -1.44269504f;
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3F800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
+  return result;
+}
+
 template <Activation kind>
 f32 activate(f32 x) {
   switch (kind) {
     case Activation::relu: return op::maximum(x, 0.0f);
     case Activation::tanh: return tanh(x);
-    case Activation::sigmoid: return op::sigmoid(x);
+    case Activation::sigmoid: return quick_sigmoid(x);
     case Activation::hard_sigmoid: return op::minimum(op::maximum(fma(x, 0.2f, 0.5f), 0.0f), 1.0f);
     default: return x;
   }

@@ -99,6 +99,7 @@ class Mailbox {
         } while (int(seen - (round_ + 1) * Plan::blocks) < 0);
       }
       __syncthreads();
+      warm_cache(count);
     } else {
       meanwhile();
     }
@@ -109,6 +110,15 @@ class Mailbox {
 
  private:
   T* buffer() const { return memory_ + round_ % 2 * (slots * slot_size); }
+  /// Brings every sector of `count` slots into the first-level cache at once, where the products would wait
+  /// for each in turn. The prefetch instruction is slower than doing nothing.
+  void warm_cache(int count) const {
+    constexpr int sector = 32 / sizeof(T), step = Plan::threads * sector;
+    u32 mix = 0;
+    UNROLL for (int first = 0; first < count * slot_size; first += step) mix ^= *reinterpret_cast<const u32*>(
+        buffer() + least<int>(first + threadIdx.x * sector, count * slot_size - sector));
+    if (mix == 0x7fc1a5a5) __nanosleep(0);  // A harmless use, which keeps the loads.
+  }
   static u32 barrier(int which) {
     __shared__ u64 barriers[2];
     return shared_address(barriers + which);
@@ -262,9 +272,7 @@ class Team {
         f32 terms[Plan::slices];
         UNROLL for (int slice = 0; slice < Plan::slices; ++slice) terms[slice] =
             has(cell) ? sum_at(output, slice, sequence(cell), threadIdx.x % Plan::units) : 0;
-        UNROLL for (int count = Plan::slices / 2; count > 0; count /= 2) {
-          UNROLL for (int i = 0; i < count; ++i) terms[i] += terms[i + count];
-        }
+        UNROLL for (int i = Plan::slices - 1; i > 0; --i) terms[i & (i - 1)] += terms[i];  // As a tree.
         products[cell][output] = terms[0];
       }
     }

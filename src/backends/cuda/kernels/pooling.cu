@@ -11,7 +11,6 @@ struct PoolAxis {
                          dilation = dilation_, before = before_, weight = weight_;
   /// From a window's first element to its last.
   static constexpr Index reach = (kernel - 1) * dilation;
-  static constexpr int unrolled = kernel <= 4 ? kernel : 1;
 };
 
 inline Index split(Index& value, Index length) {
@@ -57,7 +56,8 @@ struct Pool {
   static void taps(const Index* at, Tap outer, const Visit& visit) {
     constexpr bool is_last = sizeof...(Faster) == 0;
     constexpr int count = is_last ? lanes : 1, vector = is_last ? width : 1;
-#pragma unroll Axis::unrolled
+    constexpr int unrolled = Axis::kernel <= (is_last ? 7 : 4) ? Axis::kernel : 1;
+#pragma unroll unrolled
     for (Index k = Axis::kernel - 1; k >= 0; --k) {
       UNROLL for (int lane = 0; lane < count; ++lane) {
         const Index offset = lane * Axis::stride - Axis::before + k * Axis::dilation;
@@ -138,6 +138,22 @@ void max_pool(Index runs, Wide<T> lowest, const T* x, T* values, Position* indic
                                                   winners.lanes[lane] = winner[lane];
   if constexpr (has_indices) store(indices + run * lanes, winners);
   if (values != nullptr) store(values + run * lanes, largest);
+}
+
+/// A run of outputs of a depthwise convolution. `filter` is `[taps, channels]`, from the first output's
+/// channel.
+template <class Geometry, int lanes, int width, bool is_planar, class T>
+Pack<T, lanes> weigh_windows(Index first, const T* x, const T* filter, Index channels) {
+  Wide<T> sums[lanes] = {};
+  Geometry::template for_each_tap<lanes, width>(first, [&](const Tap& tap, int lane, int element) {
+    const Wide<T> value = widen(load_whole<width>(x + tap.position).lanes[element]);
+    const T weight =
+        load_whole<is_planar ? 1 : lanes>(filter + tap.index * channels).lanes[is_planar ? 0 : lane];
+    sums[lane] = fma(tap.is_inside ? value : 0, widen(weight), sums[lane]);
+  });
+  Pack<T, lanes> results;
+  UNROLL for (int lane = 0; lane < lanes; ++lane) results.lanes[lane] = convert<T>(sums[lane]);
+  return results;
 }
 
 template <class Geometry, class Position>
