@@ -34,6 +34,8 @@ class Plan {
     check_fft(api_.cufftSetStream(handle_, stream), "choose a stream");
     if (bytes_ > 0) check_fft(api_.cufftSetWorkArea(handle_, workspace), "take its working memory");
     check_fft(api_.cufftXtExec(handle_, input, output, direction), "start a transform");
+    // The plan outlives the stream.
+    check_fft(api_.cufftSetStream(handle_, nullptr), "choose a stream");
   }
 
  private:
