@@ -123,7 +123,7 @@ Tensor translate_affine_grid(const Op& op) {
   };
   Tensor grid = column(rank);
   for (int64_t index = 0; index < rank; ++index) {
-    const Tensor length = size[rank + 1 - index];
+    const Tensor& length = size[rank + 1 - index];
     const Tensor span = op.flag("align_corners") ? maximum(length - 1, 1) : length;
     const Tensor steps = op.iota(length) * 2 + (op.flag("align_corners") ? 0 : 1);
     grid = grid + column(index) * with_trailing_axes(steps.to(theta) / span.to(theta) - 1, index + 1);
