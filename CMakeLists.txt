@@ -42,6 +42,9 @@ target_sources(plait PRIVATE ${plait_sources})
 
 set_source_files_properties(src/backends/cpu/eliminate.cpp src/backends/cpu/scatter.cpp src/backends/cpu/tile_scalar.cpp
                             PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+# GCC otherwise moves pairs of integers through vector registers, which stalls behind a kernel's pending stores.
+file(GLOB cpu_sources src/backends/cpu/*.cpp)
+set_property(SOURCE ${cpu_sources} APPEND PROPERTY COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-tree-slp-vectorize>)
 # The importer only builds graphs, so size and build time matter more than its speed.
 file(GLOB onnx_sources src/formats/onnx/*.cpp)
 set_source_files_properties(${onnx_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)

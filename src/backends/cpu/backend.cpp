@@ -42,6 +42,9 @@ class CpuProgram final : public LoadedProgram {
   CpuProgram(const Program& program, int threads) : program_(program) {
     for (const Step& step : program.steps)
       reserve_threads(tasks_.emplace_back(make_task(step, threads))->threads());
+    next_with_weights_.resize(tasks_.size());
+    for (auto i = tasks_.size(); i-- > 1;)
+      next_with_weights_[i - 1] = tasks_[i]->reads_weights() ? tasks_[i].get() : next_with_weights_[i];
   }
 
   std::unique_ptr<Runner> make_runner() const override { return std::make_unique<CpuRunner>(*this); }
@@ -60,13 +63,15 @@ class CpuProgram final : public LoadedProgram {
     Fault fault;
     for (std::size_t i = 0; i < tasks_.size(); ++i) {
       const int scratch = program_.steps[i].scratch;
-      tasks_[i]->run({addresses, program_.checks, scratch < 0 ? nullptr : addresses[scratch], &fault});
+      tasks_[i]->run({addresses, program_.checks, scratch < 0 ? nullptr : addresses[scratch], &fault,
+                      next_with_weights_[i]});
       if (fault.check >= 0) throw program_.checks[fault.check].error(fault.index);
     }
   }
 
   const Program& program_;
   std::vector<std::unique_ptr<Task>> tasks_;
+  std::vector<const Task*> next_with_weights_;
 };
 
 /// The number of elements in the rows, and in the columns, of a contraction's result.

@@ -19,13 +19,15 @@ namespace plait::detail::cpu::HWY_NAMESPACE {
 constexpr int accumulator_width = 8;
 static_assert(sizeof(float) * accumulator_width * lanes <= chain_local_bytes);
 
-/// How the accumulator lies on a tile: across a row, down one partial vector of several rows, or on just one.
-enum class Sweep : std::uint8_t { across, down, single };
+/// How the accumulator lies on a tile: across a row, down one partial vector of several rows, on just one, or
+/// on one element. Unlike a partial vector, that is passed from a store to a load without waiting for the
+/// stores before it, which lets the rows of a softmax overlap.
+enum class Sweep : std::uint8_t { across, down, single, element };
 
 template <Sweep sweep>
 class Block {
  public:
-  static constexpr int width = sweep == Sweep::single ? 1 : accumulator_width;
+  static constexpr int width = sweep >= Sweep::single ? 1 : accumulator_width;
 
   HWY_INLINE Block(std::byte* const* slots, int64_t row, int64_t column, const Partial& partial)
       : partial_(partial), slots_(slots), row_(row), column_(column) {}
@@ -35,7 +37,7 @@ class Block {
   HWY_INLINE void read(const ChainOp::Operand& operand, const Use& use) const {
     const float* first = address(operand);
     const int64_t step = step_of(operand);
-    if (operand.column_stride != 0 || operand.is_local) {
+    if (sweep != Sweep::element && (operand.column_stride != 0 || operand.is_local)) {
       use([&](int i) {
         return sweep == Sweep::across ? load(first + i * step) : partial_.load(first + i * step);
       });
@@ -49,6 +51,7 @@ class Block {
   HWY_INLINE void write(const ChainOp::Operand& operand, const Vector* values) const {
     float* first = address(operand);
     const int64_t step = step_of(operand);
+    if (sweep == Sweep::element) return void(*first = hn::GetLane(values[0]));
     unrolled<width>([&](int i) {
       sweep == Sweep::across ? store(values[i], first + i * step)
                              : partial_.store(values[i], first + i * step);
@@ -176,9 +179,12 @@ HWY_NOINLINE HWY_FLATTEN void sweep_tile(std::span<const ChainOp> chain, std::by
                                          int64_t first_row, int64_t end_row, int64_t first_column,
                                          int64_t end_column) {
   for (int64_t row = first_row; row < end_row; row += sweep == Sweep::down ? accumulator_width : 1) {
-    for (int64_t column = first_column; column < end_column;
-         column += sweep == Sweep::across ? accumulator_width * lanes : lanes) {
-      run_block(chain, Block<sweep>(slots, row, column, Partial(end_column - column)));
+    for (int64_t column = first_column; column < end_column; column += sweep == Sweep::across
+                                                                           ? accumulator_width * lanes
+                                                                       : sweep == Sweep::element ? 1
+                                                                                                 : lanes) {
+      run_block(chain,
+                Block<sweep>(slots, row, column, Partial(sweep == Sweep::element ? 1 : end_column - column)));
     }
   }
 }
@@ -194,6 +200,8 @@ int64_t unaligned_columns(std::span<const ChainOp> chain, std::byte* const* slot
 }
 
 void run_chain(std::span<const ChainOp> chain, std::byte* const* slots, TileShape shape) {
+  if (shape.rows == 1 && shape.columns <= 2)
+    return sweep_tile<Sweep::element>(chain, slots, 0, 1, 0, shape.columns);
   const int64_t head = unaligned_columns(chain, slots, shape);
   const int64_t wide = shape.columns - (shape.columns - head) % (int64_t{accumulator_width} * lanes);
   const int64_t tall = shape.rows - shape.rows % accumulator_width;

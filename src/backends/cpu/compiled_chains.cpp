@@ -68,10 +68,11 @@ class Row {
         values[i] = function([&](const float* row) { return load(row + column + i * lanes); });
         sums[i] = sums[i] + values[i];
       });
-      for (int64_t i = column; first_ahead != nullptr && i < column + width * lanes; i += 16) {
-        prefetch(first_ahead + i);
-        if (second_ahead != first_ahead) prefetch(second_ahead + i);
-      }
+      const auto fetch = [&](const float* ahead) {
+        unrolled<(width * lanes + 15) / 16>([&](int64_t line) { prefetch(ahead + column + 16 * line); });
+      };
+      if (first_ahead != nullptr) fetch(first_ahead);
+      if (second_ahead != first_ahead) fetch(second_ahead);
       if (stores && streams)
         unrolled<width>([&](int64_t i) { hn::Stream(values[i], Floats(), result + column + i * lanes); });
       else if (stores)

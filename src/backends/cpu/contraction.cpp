@@ -45,8 +45,15 @@ class ContractionTask final : public Task {
     const int64_t blocks = grid_.blocks();
     parallel_for(threads(), step_.batches() * blocks, [&](int64_t task, int thread) {
       const Block block = grid_.block(task % blocks);
-      if (block.rows > 0 && block.columns > 0) run_block(frame, thread, task / blocks, block);
+      if (block.rows > 0 && block.columns > 0)
+        run_block(frame, thread, task / blocks, block, panel_after(frame, thread, task % blocks));
     });
+  }
+
+  bool reads_weights() const override { return step_.packed_width != 0; }
+  const float* first_panel(const Frame& frame, int thread) const override {
+    const int64_t column = thread < threads() ? grid_.block(grid_.blocks() * thread / threads()).column : 0;
+    return frame.start_of(step_.b) + (column < step_.columns() ? column * step_.depth() : 0);
   }
 
  private:
@@ -91,6 +98,16 @@ class ContractionTask final : public Task {
     column_block_ = grid_.largest().columns;
   }
 
+  /// The first weights that a thread will need once it is done with a block.
+  const float* panel_after(const Frame& frame, int thread, int64_t index) const {
+    if (!reads_weights()) return nullptr;
+    if ((index + 1) % ceil_div(grid_.blocks(), threads()) == 0 || index + 1 == grid_.blocks())
+      return frame.next_with_weights != nullptr ? frame.next_with_weights->first_panel(frame, thread)
+                                                : frame.start_of(step_.b);
+    const int64_t column = grid_.block(index + 1).column;
+    return frame.start_of(step_.b) + (column < step_.columns() ? column * step_.depth() : 0);
+  }
+
   void aim_at_b(BlockProduct& product, const float* b, const Block& block, int64_t k, float* scratch) const {
     const int64_t depth = step_.depth(), width = gemm_.panel_width;
     if (packs_b_) {
@@ -103,14 +120,10 @@ class ContractionTask final : public Task {
     product.b_depth_stride = step_.b.depth.strides[0];
     product.b_panel_stride = step_.packed_width != 0 ? depth * width : width;
     product.b = b + block.column * (step_.packed_width != 0 ? depth : 1) + k * product.b_depth_stride;
-    if (step_.packed_width == 0) return;
-    const int64_t next_column =
-        block.column + block.columns < step_.columns() ? block.column + block.columns : 0;
-    product.next_panel =
-        k + product.depth < depth ? product.b + product.depth * width : b + next_column * depth;
   }
 
-  void run_block(const Frame& frame, int thread, int64_t batch, const Block& block) const {
+  void run_block(const Frame& frame, int thread, int64_t batch, const Block& block,
+                 const float* next_panel) const {
     const float* a = frame.start_of(step_.a) + step_.a.batch.position(batch);
     const float* b = frame.start_of(step_.b) + step_.b.batch.position(batch);
     const int64_t band = even_part(block.rows, band_rows, strip_rows), end_row = block.row + block.rows;
@@ -122,6 +135,8 @@ class ContractionTask final : public Task {
       product.accumulates = k != 0;
       aim_at_b(product, b, block, k, thread_scratch<float>(frame, thread, b_scratch_));
       const bool is_last = k + product.depth == step_.depth();
+      if (reads_weights())
+        product.next_panel = is_last ? next_panel : product.b + product.depth * gemm_.panel_width;
       for (int64_t row = block.row; row < end_row; row += band) {
         product.rows = std::min(band, end_row - row);
         product.a = {a, &a_rows_[row], &a_depth_[k]};

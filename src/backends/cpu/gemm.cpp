@@ -121,7 +121,7 @@ void multiply(const BlockProduct& product) {
   const int64_t height = strips == 1 ? product.rows : product.rows / strips,
                 taller = product.rows - height * strips;
   const int64_t share =
-      product.next_panel != nullptr && strips > 1 ? std::min<int64_t>(ceil_div(panel_width, strips), 16) : 0;
+      product.next_panel != nullptr && strips > 1 ? std::min<int64_t>(ceil_div(panel_width, strips), 32) : 0;
   const int64_t gap = product.upcoming.empty()
                           ? 0
                           : std::max<int64_t>(product.depth / (std::ssize(product.upcoming) * strip_rows), 1);

@@ -20,12 +20,16 @@ struct Fault {
   }
 };
 
+class Task;
+
 /// What a step sees of one run.
 struct Frame {
   std::span<std::byte* const> addresses;
   std::span<const Check> checks;
   std::byte* scratch;
   Fault* fault;
+  /// The next step that `reads_weights`, if any.
+  const Task* next_with_weights = nullptr;
 
   /// Null for an operand that was left out.
   template <class T>
@@ -42,6 +46,10 @@ class Task {
  public:
   virtual ~Task() = default;
   virtual void run(const Frame& frame) const = 0;
+
+  virtual bool reads_weights() const { return false; }
+  /// The panel of weights that a thread starts with, for the step before to fetch.
+  virtual const float* first_panel(const Frame& /*frame*/, int /*thread*/) const { return nullptr; }
 
   int threads() const { return threads_; }
   std::size_t scratch_bytes() const { return threads_ * thread_bytes_ + shared_bytes_; }

@@ -48,9 +48,9 @@ template <ScalarOp op>
 HWY_INLINE void fold_streams(Vector* running, const Vector* next) {
   if constexpr (op == ScalarOp::maximum || op == ScalarOp::minimum) {
     // The plain instructions keep a NaN that is already there, so only new ones need looking for.
-    Mask has_nan = hn::IsNaN(next[0]);
-    unrolled<streams - 1>([&](int k) { has_nan = hn::Or(has_nan, hn::IsNaN(next[k + 1])); });
-    if (HWY_LIKELY(hn::AllFalse(Floats(), has_nan))) {
+    const Vector sum =
+        ((next[0] + next[1]) + (next[2] + next[3])) + ((next[4] + next[5]) + (next[6] + next[7]));
+    if (HWY_LIKELY(hn::AllFalse(Floats(), hn::IsNaN(sum)))) {
       return unrolled<streams>([&](int k) {
         running[k] = op == ScalarOp::maximum ? greater_or_second(next[k], running[k])
                                              : lesser_or_second(next[k], running[k]);
@@ -97,8 +97,13 @@ HWY_FLATTEN void reduce_across(TileShape shape, const TileView* views) {
   }
 }
 
-/// One tree of sums serves a vector of rows. Fewer rows take the same tree, so their bits are the same.
+/// With enough rows, one tree of sums serves a vector of them.
 HWY_FLATTEN void reduce_partial_sums(TileShape shape, const TileView* views) {
+  if (shape.rows <= lanes / 4) {
+    for (int64_t row = 0; row < shape.rows; ++row)
+      views[0].at<float>(row, 0) += combine_lanes<ScalarOp::add>(load(&views[1].at<float>(row, 0)));
+    return;
+  }
   for (int64_t first = 0; first < shape.rows; first += lanes) {
     const Partial partial(shape.rows - first);
     Vector rows[lanes];
