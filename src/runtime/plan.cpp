@@ -49,6 +49,10 @@ void Plan::list_shared_variables(std::span<const Variable* const> bound_variable
 
 void Plan::attach(Frame& frame, std::byte* arena) const {
   const bool is_new = frame.runner == nullptr;
+  // One after another, so that each can reuse the memory that the one before worked in.
+  for (std::size_t i = 0; is_new && i < prepared_.size(); ++i) {
+    if (prepared_[i]->variables().empty()) prepared_[i]->refresh();
+  }
   frame.addresses.resize(program_->buffers.size());
   frame.versions.resize(shared_.size());
   for (std::size_t index = 0; index < program_->buffers.size(); ++index) {

@@ -51,7 +51,9 @@ def check_convolution(x, weight, **options):
 @pytest.mark.parametrize("seed", range(24))
 def test_convolution_with_narrow_groups(seed, layout):
     rng = np.random.default_rng(seed)
-    groups, inputs, outputs = [(21, 1, 1), (3, 1, 2), (4, 5, 7), (1, 3, 17), (150, 1, 1), (1, 2, 32)][seed % 6]
+    groups, inputs, outputs = [(21, 1, 1), (3, 1, 2), (4, 5, 7), (1, 3, 17), (150, 1, 1), (1, 2, 32)][
+        seed % 6
+    ]
     weight = random((groups * outputs, inputs, *rng.choice([1, 2, 3, 5], 2)), seed=1)
     check_convolution(images(rng, groups * inputs, layout), weight, groups=groups, **sliding(rng, layout))
 

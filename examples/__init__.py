@@ -1,0 +1,1 @@
+"""Short programs. The benchmarks borrow some of them."""
