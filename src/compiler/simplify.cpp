@@ -68,6 +68,12 @@ Rewritten drop_identity(const Call& call) {
     case subtract: return is_filled_with(call[1], 0) ? Rewritten(call[0]) : std::nullopt;
     case divide: return is_filled_with(call[1], 1) ? Rewritten(call[0]) : std::nullopt;
     case power: return is_filled_with(call[1], 2) ? Rewritten(call[0] * call[0]) : std::nullopt;
+    case minimum: return call.dtype(0) == boolean ? other_than(1) : std::nullopt;
+    case less_equal: {  // Exporters start a mask from "every position".
+      const Tensor positions = is_view(call[1]) ? call_of(call[1])[0] : call[1];
+      if (!is_filled_with(call[0], 0) || node_of(positions).op->kind != OpKind::iota) return std::nullopt;
+      return constant(call.graph(), int64_t{1}, boolean).broadcast_to(call.result_type().shape);
+    }
     case floor:
     case ceil:
     case rint:

@@ -115,7 +115,8 @@ def test_tf32_is_only_used_on_request():
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize(
-    ("rows", "width", "count"), [(5000, 100, 3000), (40, 300, 900), (50, 35, 70), (7, 1, 5000), (3000, 3, 20)]
+    ("rows", "width", "count"),
+    [(5000, 100, 3000), (40, 300, 900), (700, 130, 9000), (50, 35, 70), (7, 1, 5000), (3000, 3, 20)],
 )
 def test_the_gradient_of_a_large_gather(rows, width, count, dtype):
     indices = integers(count, "int64", rows)

@@ -253,10 +253,9 @@ bool suits_library(const ContractionStep& step, const Hardware& hardware) {
   const double products = static_cast<double>(step.epilogue.rows()) * static_cast<double>(step.depth());
   if (is_tensor_product(step)) {
     if (!hardware.has_warpgroups()) return products >= 0x1p28;
-    const int64_t least_depth = products >= 0x1p34 ? 512 : 1024;
     // The library's inner loop is a quarter faster, which a pass over the results would undo unless it is
     // deep.
-    return products >= 0x1p31 && step.depth() >= (library_epilogue(step) ? least_depth : 4096);
+    return products >= 0x1p31 && step.depth() >= (library_epilogue(step) ? 384 : 4096);
   }
   // It has kernels for a single vector, and tensor cores for the 16-bit types, so it wins sooner there.
   if (std::min(step.rows(), step.columns()) == 1) return products >= 0x1p23;

@@ -51,6 +51,10 @@ RowLayout choose_layout(const Kernel& kernel, const Hardware& hardware) {
       fills_device ? std::max(preferred_elements, 2 * layout.tile.lanes) : layout.tile.lanes;
   layout.threads_per_row =
       std::min(power_of_two_above(ceil_div(kernel.extent(), elements)), max_block_threads / columns);
+  // A row that nearly fits one warp is better off without barriers.
+  if (fills_device && columns == 1 && layout.threads_per_row == 2 * int64_t{warp_size} &&
+      kernel.extent() <= 24 * int64_t{warp_size})
+    layout.threads_per_row = warp_size;
   layout.rows_per_block = std::max(columns, min_block_threads / layout.threads_per_row);
   if (kernel.extent() > longest_block_row &&
       fits_cluster(kernel.extent(), kernel.columns_are_contiguous, hardware))

@@ -7,6 +7,7 @@ namespace plait::detail::cuda {
 namespace {
 
 constexpr int64_t block_threads = 128;
+constexpr int64_t shortlist_threads = 512;
 
 std::string strided(const BufferView& view, KernelWriter& out) {
   return format("{{{}}}", join(joined(std::vector{out.input(view)}, out.strides(view.window.strides))));
@@ -31,16 +32,19 @@ KernelLaunch scatter_launch(const BufferView& sums, const BufferView& indices, c
   const int64_t owners = outer * parts * columns;
 
   KernelWriter out("scatter_add", "scatter.cu",
-                   std::max({sums.window.size(), count, reach(indices.window.shape, indices.window.strides),
+                   std::max({sums.window.size(), length + shortlist_threads / warp_size * part_length, count,
+                             reach(indices.window.shape, indices.window.strides),
                              reach(updates.window.shape, updates.window.strides)}));
-  out.keep_resident(1024 / block_threads);
   const std::string shape = join(
       {out.index(owners), out.index(length), out.index(count), out.index(inner), out.index(part_length)});
-  out.call(by_warp ? format("scatter_by_warp<{}, {}>", lanes, updates.dtype)
+  const int64_t threads = by_warp ? shortlist_threads : block_threads;
+  const int64_t blocks_for_each = ceil_div(parts * columns * warp_size, threads);
+  out.keep_resident(1024 / threads);
+  out.call(by_warp ? format("scatter_by_warp<{}, {}, {}>", threads, lanes, updates.dtype)
                    : format("scatter_by_thread<{}>", updates.dtype),
            {out.output(sums), strided(indices, out), strided(updates, out), "{" + shape + "}",
-            out.divisor(parts), out.divisor(columns)});
-  return out.finish(ceil_div(owners * owner_threads, block_threads), block_threads);
+            out.divisor(by_warp ? blocks_for_each : parts), out.divisor(columns)});
+  return out.finish(by_warp ? outer * blocks_for_each : ceil_div(owners, threads), threads);
 }
 
 }  // namespace

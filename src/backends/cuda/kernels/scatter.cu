@@ -32,47 +32,80 @@ void scatter_by_thread(Wide<T>* sums, Strided<i64> indices, Strided<T> updates, 
   }
 }
 
-/// For indices that do not depend on q. A warp owns a part for 32 runs of `lanes` values of q, and tests 32
-/// indices at once. Its latest destination stays in registers, which makes an index that repeats cheap.
-template <int lanes, class T>
+/// The indices of a stretch that fall in a block's parts, in order, with their places in the stretch.
+template <int threads>
+struct Shortlist {
+  static constexpr int tests = 8, stretch = tests * threads;
+
+  Index indices[stretch];
+  u16 places[stretch];
+  int warp_counts[threads / warp_size];
+
+  /// Gives how many lie from `low` up to `high`.
+  template <class IndexAt>
+  int fill(Index low, Index high, const IndexAt& index_at) {
+    const int lane = threadIdx.x % warp_size, warp = threadIdx.x / warp_size;
+    const auto place = [&](int i) { return (warp * tests + i) * warp_size + lane; };
+    Index own[tests];
+    UNROLL for (int i = 0; i < tests; ++i) own[i] = index_at(place(i));
+    int count = 0;
+    UNROLL for (const Index index : own) count += index >= low && index < high;
+    count = __reduce_add_sync(all_lanes, count);
+    if (lane == 0) warp_counts[warp] = count;
+    __syncthreads();
+    count = lane < threads / warp_size ? warp_counts[lane] : 0;
+    int next = __reduce_add_sync(all_lanes, lane < warp ? count : 0);
+    UNROLL for (int i = 0; i < tests; ++i) {
+      const u32 hits = __ballot_sync(all_lanes, own[i] >= low && own[i] < high);
+      const int slot = next + __popc(hits & ((1u << lane) - 1));
+      if (hits >> lane & 1) indices[slot] = own[i], places[slot] = place(i);
+      next += __popc(hits);
+    }
+    __syncthreads();
+    return __reduce_add_sync(all_lanes, count);
+  }
+};
+
+/// For indices that do not depend on q. A warp owns a part for 32 runs of `lanes` values of q, and a block's
+/// warps share one p and its shortlist. A warp's latest destination stays in registers, which makes an index
+/// that repeats cheap.
+template <int threads, int lanes, class T>
 void scatter_by_warp(Wide<T>* sums, Strided<i64> indices, Strided<T> updates, ScatterShape shape,
-                     Divisor parts, Divisor columns) {
-  constexpr int tests = 8, batch = 8;
+                     Divisor blocks, Divisor columns) {
+  constexpr int warps = threads / warp_size, batch = 8;
+  __shared__ Shortlist<threads> list;
   const int lane = threadIdx.x % warp_size;
-  Index p = Index(blockIdx.x) * (blockDim.x / warp_size) + threadIdx.x / warp_size;
-  if (p >= shape.owners) return;
-  const Index wanted = (columns.split(p) * warp_size + lane) * lanes;
-  const Index q = least(wanted, shape.inner - lanes);
-  const Index first = parts.split(p) * shape.part_length;
+  Index p = blockIdx.x;
+  const Index first_owner = blocks.split(p) * warps;
+  const auto part_start = [&](Index owner) { return owner / Index(columns.length) * shape.part_length; };
+  const Index low = part_start(first_owner), high = part_start(first_owner + warps - 1) + shape.part_length;
+  Index part = first_owner + threadIdx.x / warp_size;
+  const Index wanted = (columns.split(part) * warp_size + lane) * lanes;
+  const Index q = least(wanted, shape.inner - lanes), first = part * shape.part_length;
 
   Wide<T>* destination = nullptr;
   Pack<Wide<T>, lanes> sum;
   const auto flush = [&] {
     if (destination != nullptr && q == wanted) store(destination, sum);
   };
-  const auto add_hits = [&](u32 hits, Index own, Index start) {
-    while (hits != 0) {
-      Pack<T, lanes> terms[batch];
-      u32 ahead = hits;
-      UNROLL for (int i = 0; i < batch && ahead != 0; ++i, ahead &= ahead - 1) terms[i] =
-          load<lanes>(updates.at(p, start + __ffs(ahead) - 1, q));
-      UNROLL for (int i = 0; i < batch && hits != 0; ++i, hits &= hits - 1) {
-        Wide<T>* const next =
-            sums + (p * shape.length + __shfl_sync(all_lanes, own, __ffs(hits) - 1)) * shape.inner + q;
-        if (next != destination) flush(), sum = load<lanes>(destination = next);
-        UNROLL for (int j = 0; j < lanes; ++j) sum.lanes[j] += widen(terms[i].lanes[j]);
+  for (Index start = 0; start < shape.updates; start += list.stretch) {
+    const int count = list.fill(low, high, [&](int place) -> Index {
+      return start + place < shape.updates ? *indices.at(p, start + place, 0) : -1;
+    });
+    for (int base = 0; base < count; base += warp_size) {
+      const Index own = base + lane < count ? list.indices[base + lane] : -1;
+      for (u32 hits = __ballot_sync(all_lanes, own >= first && own - first < shape.part_length); hits != 0;) {
+        Pack<T, lanes> terms[batch];
+        u32 ahead = hits;
+        UNROLL for (int i = 0; i < batch && ahead != 0; ++i, ahead &= ahead - 1) terms[i] =
+            load<lanes>(updates.at(p, start + list.places[base + __ffs(ahead) - 1], q));
+        UNROLL for (int i = 0; i < batch && hits != 0; ++i, hits &= hits - 1) {
+          Wide<T>* const next =
+              sums + (p * shape.length + list.indices[base + __ffs(hits) - 1]) * shape.inner + q;
+          if (next != destination) flush(), sum = load<lanes>(destination = next);
+          UNROLL for (int j = 0; j < lanes; ++j) sum.lanes[j] += widen(terms[i].lanes[j]);
+        }
       }
-    }
-  };
-  for (Index start = 0; start < shape.updates; start += tests * warp_size) {
-    Index own[tests];
-    UNROLL for (int i = 0; i < tests; ++i) {
-      const Index j = start + i * warp_size + lane;
-      own[i] = j < shape.updates ? *indices.at(p, j, 0) : -1;
-    }
-    UNROLL for (int i = 0; i < tests; ++i) {
-      const bool is_hit = Unsigned<sizeof(Index)>(own[i] - first) < shape.part_length;
-      add_hits(__ballot_sync(all_lanes, is_hit), own[i], start + i * warp_size);
     }
   }
   flush();
