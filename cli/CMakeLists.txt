@@ -10,6 +10,4 @@ target_link_libraries(plait_cli PRIVATE plait::plait CLI11::CLI11)
 
 if(SKBUILD)
   install(TARGETS plait_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
-else()
-  install(TARGETS plait_cli RUNTIME)
 endif()

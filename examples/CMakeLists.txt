@@ -8,6 +8,13 @@ foreach(example convolutional_network gru_streams pipelined_queues reshape_on_a_
   add_test(NAME example.${example} COMMAND ${example})
 endforeach()
 
+enable_language(C)
+add_executable(c_train c/train.c)
+set_target_properties(c_train PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+target_compile_options(c_train PRIVATE -pedantic-errors)
+target_link_libraries(c_train PRIVATE plait::plait)
+add_test(NAME example.c_train COMMAND c_train)
+
 add_library(fashion_mnist_files STATIC fashion_mnist/dataset.cpp fashion_mnist/picture.cpp)
 target_include_directories(fashion_mnist_files INTERFACE .)
 target_link_libraries(fashion_mnist_files PUBLIC plait::plait ZLIB::ZLIB)

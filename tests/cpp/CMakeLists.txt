@@ -9,6 +9,7 @@ add_executable(plait_tests ${test_sources})
 target_include_directories(plait_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(plait_tests PRIVATE plait::plait GTest::gtest_main
                                           $<TARGET_NAME_IF_EXISTS:fashion_mnist_files>)
+set_source_files_properties(c_operations_test.cpp PROPERTIES COMPILE_DEFINITIONS PLAIT_DOCS="${PROJECT_SOURCE_DIR}/docs")
 # The work is in the library. Optimising the tests themselves would only triple their build time.
 target_compile_options(plait_tests PRIVATE -O0)
 

@@ -30,6 +30,7 @@ def test_every_folder_has_a_place():
         *(f"src/{layer}" for layer in LAYERS),
         *FRONT_ENDS,
         "src/formats",
+        "src/c_api",
     }
 
 
