@@ -4,10 +4,10 @@
  * - A function that gives a `plait_status` can fail. Its arguments then stay usable, the handles that it
  *   would have given are NULL, and `plait_last_error` says why.
  * - A handle that comes through a `**` parameter is yours: pass it to `plait_release`, in any order. Each
- *   keeps alive what it needs. No function takes over a handle, or keeps a pointer that you pass.
+ *   keeps alive what it needs. No function takes over a handle, and only wrapped memory, callbacks and their
+ *   contexts must outlast the call that they are passed to.
  * - A list is a pointer and a count, and the pointer may be NULL if the count is 0. Text is UTF-8.
- * - Build a graph from one thread at a time, and use a binding from one at a time. Any thread may do the
- * rest.
+ * - Build a graph, or use a binding, from one thread at a time. Any thread may do the rest.
  * - A callback must return: it may not throw, unwind or `longjmp`. */
 #ifndef PLAIT_H
 #define PLAIT_H

@@ -120,6 +120,7 @@ Pointer required(Pointer pointer, const char* role) {
 template <class Item>
 std::span<Item> list_of(Item* items, std::size_t count, const char* role) {
   if (items == nullptr && count != 0) refuse("{} is NULL, with a count of {}", role, count);
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): the items may be handles.
   if (count > PTRDIFF_MAX / sizeof(Item)) refuse("{} cannot have a count of {}", role, count);
   return {items, count};
 }
