@@ -79,6 +79,15 @@ class Recognizer {
     return fuse_quantized_matmul(call, [&](const Tensor& x) { return producer(x); });
   }
 
+  /// `max_pool(relu(x))` as `relu(max_pool(x))`, which leaves a fraction of the work for the gradient of
+  /// relu.
+  std::optional<Tensor> pooled_relu(const Call& call) const {
+    const std::optional<Call> relu = producer(call[0], "relu");
+    // Where no gradient passes, relu is free in the epilogue before it.
+    if (!relu || pinned_.empty()) return std::nullopt;
+    return add_node(graph_, with_operands(call.node(), {(*relu)[0]}))[0].relu();
+  }
+
  private:
   /// `q @ k * scale + mask`.
   struct Scores {
@@ -260,6 +269,7 @@ Tensor recognize(const Tensor& result, const ValueSet& pinned) {
   const Node& node = call.node();
   if (!is_floating(result.dtype()) || type_of(result).size() == 0) return result;
   const Recognizer recognizer(Access::graph(result), pinned);
+  if (node.is("max_pool_2d")) return recognizer.pooled_relu(call).value_or(result);
   if (node.is("matmul")) {
     if (std::optional<Tensor> product = recognizer.quantized_product(call)) return *std::move(product);
     return recognizer.attention(call).value_or(result);

@@ -130,7 +130,7 @@ Tensors Specializer::translate(const Node& node) {
   if (node.is("identity") && node.inputs.size() > 1) return translate_ordering(node);
   if (advances_state(node, source_.training)) return translate_training(node);
   Tensors results = replay().copy(node);
-  if (target_.optimizes() && results.size() == 1) return recognize(results[0], pinned_);
+  if (target_.optimizes() && !results.empty()) results[0] = recognize(results[0], pinned_);
   return results;
 }
 

@@ -66,6 +66,12 @@ def test_3x3_convolution(seed):
     check_convolution(x, weight, padding=[1, seed % 3], padding_end=[seed % 2, 1])
 
 
+def test_padding_of_a_large_tensor():
+    x = random((3, 40, 41, 16))
+    (padded,) = evaluate_alone_and_shared(lambda x: x.pad("zero", [0, 2, 0, 0], [1, 1, 3, 0]), [x])
+    assert_same(padded, np.pad(x, [(0, 1), (2, 1), (0, 3), (0, 0)]))
+
+
 def test_3x3_convolution_follows_its_variable():
     x, weight = random((1, 16, 24, 24)), random((16, 16, 3, 3), seed=1)
     graph = plait.Graph()

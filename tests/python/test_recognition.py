@@ -127,6 +127,14 @@ def test_attention_in_16_bits_with_a_softmax_in_32(device):
     assert "attention(" in plait.compile([result]).specialize().text
 
 
+def test_pooling_after_relu_keeps_its_indices_and_gradients(device):
+    def build(x):
+        values, indices = plait.max_pool_2d_with_indices((x - 1).relu(), kernel=3, strides=2, padding=1)
+        return values * indices.to("float32") / 50
+
+    run_beside_reference(device, build, (2, 3, 9, 8))
+
+
 def test_projections_of_one_tensor_become_one_product(device):
     def build(x):
         rng = np.random.default_rng(1)

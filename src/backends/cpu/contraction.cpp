@@ -16,7 +16,10 @@ constexpr int64_t most_waiting_rows = 8 * band_rows;
 class ContractionTask final : public Task {
  public:
   ContractionTask(const ContractionStep& step, int threads)
-      : step_(step), a_rows_(offsets_of(step.a.free)), a_depth_(offsets_of(step.a.depth)) {
+      : step_(step),
+        depth_(step.depth()),
+        a_rows_(offsets_of(step.a.free)),
+        a_depth_(offsets_of(step.a.depth)) {
     const auto work = static_cast<double>(step.batches() * std::max<int64_t>(step.rows(), 4) *
                                           round_up(step.columns(), gemm_.lanes));
     choose_threads(threads, work * static_cast<double>(step.depth() + 8) / (2 * gemm_.lanes));
@@ -42,22 +45,21 @@ class ContractionTask final : public Task {
   }
 
   void run(const Frame& frame) const override {
-    const int64_t blocks = grid_.blocks();
-    parallel_for(threads(), step_.batches() * blocks, [&](int64_t task, int thread) {
-      const Block block = grid_.block(task % blocks);
-      if (block.rows > 0 && block.columns > 0)
-        run_block(frame, thread, task / blocks, block, panel_after(frame, thread, task % blocks));
+    const int64_t count = std::ssize(blocks_);
+    parallel_for(threads(), step_.batches() * count, [&](int64_t task, int thread) {
+      const int64_t batch = task < count ? 0 : task / count, index = task - batch * count;
+      if (blocks_[index].rows > 0 && blocks_[index].columns > 0)
+        run_block(frame, thread, batch, blocks_[index], panel_after(frame, thread, index));
     });
   }
 
   bool reads_weights() const override { return step_.packed_width != 0; }
   const float* first_panel(const Frame& frame, int thread) const override {
-    const int64_t column = thread < threads() ? grid_.block(grid_.blocks() * thread / threads()).column : 0;
-    return frame.start_of(step_.b) + (column < step_.columns() ? column * step_.depth() : 0);
+    return panel_of(frame, blocks_[thread < threads() ? std::ssize(blocks_) * thread / threads() : 0]);
   }
 
  private:
-  bool is_one_pass() const { return depth_block_ >= step_.depth(); }
+  bool is_one_pass() const { return depth_block_ >= depth_; }
   bool has_few_rows() const { return step_.rows() <= 2 * int64_t{strip_rows}; }
 
   void choose_packing() {
@@ -78,7 +80,7 @@ class ContractionTask final : public Task {
     const int64_t deepest = streams_b  ? (step_.columns() >= 1024 && step_.rows() > 1 ? 8 : 64)
                             : packs_a_ ? 256
                                        : std::min<int64_t>(1024, cache / (4 * width));
-    depth_block_ = std::min(step_.depth(), even_part(step_.depth(), deepest, streams_b ? 1 : gemm_.lanes));
+    depth_block_ = std::min(depth_, even_part(depth_, deepest, streams_b ? 1 : gemm_.lanes));
     const int64_t widest =
         streams_b ? 4096 / step_.rows() : std::min<int64_t>(cache / (packs_b_ ? 2 : 4) / depth_block_, 256);
     // Weights are fetched ahead, so it is `a` that should stay in the cache. Other blocks of rows pack again.
@@ -89,27 +91,33 @@ class ContractionTask final : public Task {
     const int64_t batches = step_.batches();
     const int64_t shares = batches >= 4 * int64_t{threads()} ? 1 : threads() / std::gcd(threads(), batches);
     using enum Grid::Access;
-    grid_ = Grid({step_.rows(), step_.columns()}, shares,
-                 packs_b_                  ? packing
-                 : step_.packed_width != 0 ? panels
-                                           : in_place,
-                 {tallest, std::max(widest / width * width, width)});
-    row_block_ = grid_.largest().rows;
-    column_block_ = grid_.largest().columns;
+    const Grid grid({step_.rows(), step_.columns()}, shares,
+                    packs_b_                  ? packing
+                    : step_.packed_width != 0 ? panels
+                                              : in_place,
+                    {tallest, std::max(widest / width * width, width)});
+    for (int64_t index = 0; index < grid.blocks(); ++index) blocks_.push_back(grid.block(index));
+    row_block_ = grid.largest().rows;
+    column_block_ = grid.largest().columns;
+    band_ = even_part(row_block_, band_rows, strip_rows);
   }
 
-  /// The first weights that a thread will need once it is done with a block.
+  const float* panel_of(const Frame& frame, const Block& block) const {
+    return frame.start_of(step_.b) + (block.columns > 0 ? block.column * depth_ : 0);
+  }
+
+  /// The first weights that a thread will need once it is done with a block. One strip fetches none.
   const float* panel_after(const Frame& frame, int thread, int64_t index) const {
-    if (!reads_weights()) return nullptr;
-    if ((index + 1) % ceil_div(grid_.blocks(), threads()) == 0 || index + 1 == grid_.blocks())
-      return frame.next_with_weights != nullptr ? frame.next_with_weights->first_panel(frame, thread)
-                                                : frame.start_of(step_.b);
-    const int64_t column = grid_.block(index + 1).column;
-    return frame.start_of(step_.b) + (column < step_.columns() ? column * step_.depth() : 0);
+    if (!reads_weights() || step_.rows() <= strip_rows) return nullptr;
+    const int64_t count = std::ssize(blocks_);
+    if (index + 1 < count && (index + 1) % ceil_div(count, threads()) != 0)
+      return panel_of(frame, blocks_[index + 1]);
+    return frame.next_with_weights != nullptr ? frame.next_with_weights->first_panel(frame, thread)
+                                              : first_panel(frame, thread);
   }
 
   void aim_at_b(BlockProduct& product, const float* b, const Block& block, int64_t k, float* scratch) const {
-    const int64_t depth = step_.depth(), width = gemm_.panel_width;
+    const int64_t depth = depth_, width = gemm_.panel_width;
     if (packs_b_) {
       gemm_.pack({b, &b_depth_[k], &b_columns_[block.column]}, product.depth, block.columns, width, scratch);
       product.b = scratch;
@@ -124,21 +132,21 @@ class ContractionTask final : public Task {
 
   void run_block(const Frame& frame, int thread, int64_t batch, const Block& block,
                  const float* next_panel) const {
-    const float* a = frame.start_of(step_.a) + step_.a.batch.position(batch);
-    const float* b = frame.start_of(step_.b) + step_.b.batch.position(batch);
-    const int64_t band = even_part(block.rows, band_rows, strip_rows), end_row = block.row + block.rows;
+    const float* a = frame.start_of(step_.a) + (batch == 0 ? 0 : step_.a.batch.position(batch));
+    const float* b = frame.start_of(step_.b) + (batch == 0 ? 0 : step_.b.batch.position(batch));
+    const int64_t end_row = block.row + block.rows;
     Epilogue::Run epilogue(*epilogue_, frame, thread_scratch(frame, thread, epilogue_scratch_));
 
     BlockProduct product{.columns = block.columns};
-    for (int64_t k = 0; k < step_.depth(); k += depth_block_) {
-      product.depth = std::min(depth_block_, step_.depth() - k);
+    for (int64_t k = 0; k < depth_; k += depth_block_) {
+      product.depth = std::min(depth_block_, depth_ - k);
       product.accumulates = k != 0;
       aim_at_b(product, b, block, k, thread_scratch<float>(frame, thread, b_scratch_));
-      const bool is_last = k + product.depth == step_.depth();
-      if (reads_weights())
+      const bool is_last = k + product.depth == depth_;
+      if (next_panel != nullptr)
         product.next_panel = is_last ? next_panel : product.b + product.depth * gemm_.panel_width;
-      for (int64_t row = block.row; row < end_row; row += band) {
-        product.rows = std::min(band, end_row - row);
+      for (int64_t row = block.row; row < end_row; row += band_) {
+        product.rows = std::min(band_, end_row - row);
         product.a = {a, &a_rows_[row], &a_depth_[k]};
         if (packs_a_) {
           auto* packed = thread_scratch<float>(frame, thread, a_scratch_);
@@ -162,11 +170,12 @@ class ContractionTask final : public Task {
 
   const Gemm& gemm_ = gemm();
   const ContractionStep& step_;
+  int64_t depth_;
   Ints a_rows_, a_depth_, b_depth_, b_columns_;
   Ints band_rows_, band_depth_;  ///< The offsets of a packed band of `a`.
   bool packs_a_ = false, packs_b_ = false;
-  Grid grid_;
-  int64_t row_block_ = 0, column_block_ = 0, depth_block_ = 0, sum_stride_ = 0;
+  std::vector<Block> blocks_;
+  int64_t band_ = 0, row_block_ = 0, column_block_ = 0, depth_block_ = 0, sum_stride_ = 0;
   std::unique_ptr<Epilogue> epilogue_;
   std::size_t a_scratch_ = 0, b_scratch_ = 0, sum_scratch_ = 0, epilogue_scratch_ = 0;
 };

@@ -153,7 +153,10 @@ class ScatterTask final : public Task {
     const Rows<T> base(frame, step_.inputs[0]), updates(frame, step_.inputs[2]);
     const Rows<int64_t> indices(frame, step_.inputs[1]);
     const IndexChecker checked{shape_[1], step_.check, frame.fault};
-    for (int64_t row = first; row < end; ++row)
+    // One long copy need not read the lines that it overwrites.
+    const bool is_dense = base.strides[1] == inner && base.strides[2] == 1;
+    if (is_dense) std::copy_n(base.at(outer, first, 0), (end - first) * inner, result + first * inner);
+    for (int64_t row = first; row < end && !is_dense; ++row)
       combine_run<ScalarOp::copy>(result + row * inner, base.at(outer, row, 0), base.strides[2], inner);
     for (int64_t row = 0; row < count; ++row) {
       const int64_t later = std::min(row + ahead, count - 1);

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "ir/operation.hpp"
+
+// What the CPU back end keeps whole, and what it would rather have in another form. See `Target`.
+namespace plait::detail::cpu {
+
+bool has_kernel(const Call& call);
+std::optional<Tensors> suit_to_kernels(const Call& call, const std::function<bool(const Tensor&)>& is_weight);
+
+}  // namespace plait::detail::cpu
