@@ -117,7 +117,8 @@ class Comparison {
   std::optional<Difference> differ(const Node& node, const Array& on_device, const Array& expected) const {
     const Array actual = on_device.to(Device());
     if (actual.shape() != expected.shape())  // A length may depend on the data.
-      return Difference{node.origin->operation, node.origin->name, node.origin->site, INFINITY, actual, expected};
+      return Difference{
+          node.origin->operation, node.origin->name, node.origin->site, INFINITY, actual, expected};
     const std::size_t bytes = actual.descriptor().byte_size();
     if (bytes == 0 || std::memcmp(actual.data(), expected.data(), bytes) == 0) return std::nullopt;
     const double error = relative_error(actual, expected);

@@ -51,8 +51,14 @@ def test_fine_tuning_learns_and_resumes_bit_for_bit(fused_device, tmp_path, monk
     assert (logits.numpy().argmax(1) == labels).mean() > 0.9
 
 
+@pytest.fixture
+def published_weights(request):
+    if request.config.getoption("--random-weights"):
+        pytest.skip("it needs the published weights")
+
+
 @pytest.mark.models
-def test_semantic_search_finds_sentences_that_share_no_key_word(fused_device):
+def test_semantic_search_finds_sentences_that_share_no_key_word(fused_device, published_weights):
     require(fused_device)
     answers = {"a young dog playing": "puppy", "weather forecast": "rain", "football match": "striker"}
     lines = run_python(
@@ -63,7 +69,7 @@ def test_semantic_search_finds_sentences_that_share_no_key_word(fused_device):
 
 
 @pytest.mark.models
-def test_gpt2_decodes_512_tokens_as_pytorch_does(fused_device):
+def test_gpt2_decodes_512_tokens_as_pytorch_does(fused_device, published_weights):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     require(fused_device)
