@@ -62,6 +62,8 @@ Tensors add_node(const GraphRef& graph, Node node) {
 }
 
 Tensors append_node(const GraphRef& graph, Node node) {
+  for (const Subgraph& body : node.subgraphs)
+    graph->nesting = std::max(graph->nesting, body.graph->nesting + 1);
   node.id = static_cast<int>(graph->nodes.size());
   Node& added = graph->nodes.emplace_back(std::move(node));
   Tensors results;

@@ -33,6 +33,8 @@ class GraphData {
  public:
   /// Nodes never move.
   std::deque<Node> nodes;
+  /// How many levels of subgraphs lie beneath it.
+  int nesting = 0;
 
   Rewriter* rewriter = nullptr;
   /// During a pass, what new nodes derive from. The pass then adds it to errors.
