@@ -25,11 +25,14 @@ extern "C" {
 typedef int32_t plait_status;
 enum {
   PLAIT_OK = 0,
-  /** The work failed: shapes that do not fit, an unreadable file, no memory, an index out of range. */
+  /** The work failed: shapes that do not fit, an unreadable file, an index out of range. */
   PLAIT_FAILED = 1,
   /** The call is malformed: a NULL, a handle of another kind, an unknown or mistyped option. */
   PLAIT_INVALID_ARGUMENT = 2,
-  PLAIT_TIMED_OUT = 3
+  PLAIT_TIMED_OUT = 3,
+  /** The device, or its limit, has no room for the work. */
+  PLAIT_OUT_OF_MEMORY = 4,
+  PLAIT_CANCELLED = 5
 };
 
 /** The message of this thread's last failure, valid until its next failure or callback. Never NULL. */
@@ -120,6 +123,17 @@ typedef struct plait_option {
 #define PLAIT_OPTIONS(name, list, count) {name, PLAIT_OPTION_OPTIONS, 0, 0, list, count}
 
 typedef void (*plait_callback)(void* context);
+
+/* Devices, by name, such as "cpu" or "cuda:1" */
+
+#define PLAIT_NO_LIMIT SIZE_MAX
+
+/** The bytes that this process's arrays, variables, weights and working memory take on the device. */
+plait_status plait_device_memory_used(const char* device, size_t* bytes);
+plait_status plait_device_memory_limit(const char* device, size_t* bytes);
+plait_status plait_device_set_memory_limit(const char* device, size_t bytes);
+/** Gives the system what is kept only for speed. */
+plait_status plait_device_trim_memory(const char* device);
 
 /* Arrays */
 
@@ -338,6 +352,16 @@ plait_status plait_command_buffer_commit(plait_command_buffer* buffer);
 /** These two fail if the work did. `outputs` may be NULL. */
 plait_status plait_command_buffer_wait(plait_command_buffer* buffer, double timeout);
 plait_status plait_run_wait(plait_run* run, double timeout, plait_outputs** outputs);
+
+/* Cancelling */
+
+/** Both return at once. Unless it is too late, the work fails with `PLAIT_CANCELLED`, and still signals. */
+plait_status plait_command_buffer_cancel(plait_command_buffer* buffer);
+plait_status plait_run_cancel(plait_run* run);
+/** From now on this thread's runs, compilations and waits call `should_stop` often, and fail with
+ * `PLAIT_CANCELLED` when it gives anything but 0. It replaces the last one, and NULL removes it. */
+typedef int32_t (*plait_cancel_check)(void* context);
+plait_status plait_set_cancel_check(plait_cancel_check should_stop, void* context);
 
 #ifdef __cplusplus
 }

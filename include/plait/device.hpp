@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -28,6 +30,16 @@ class Device {
   std::string description() const;
   /// Whether the calling program can read this device's memory directly.
   bool is_host() const;
+
+  /// The bytes that this process's arrays, variables, constants, prepared weights and working memory take on
+  /// the device. Wrapped memory and mapped files do not count.
+  std::size_t memory_used() const;
+  std::optional<std::size_t> memory_limit() const;
+  /// What would take `memory_used` past `bytes`, even after a trim, fails as `ErrorKind::out_of_memory`.
+  void set_memory_limit(std::optional<std::size_t> bytes) const;
+  /// Gives the system what is kept only for speed: idle working memory, each executable's plans but the one
+  /// used last, and free blocks. Any thread may call it at any time.
+  void trim_memory() const;
 
   bool operator==(const Device&) const = default;
 

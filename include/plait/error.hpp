@@ -1,14 +1,25 @@
 #pragma once
 
+#include <cstdint>
 #include <source_location>
 #include <stdexcept>
+#include <string>
 
 namespace plait {
+
+/// Later versions may add kinds.
+enum class ErrorKind : std::uint8_t { failed, out_of_memory, cancelled };
 
 /// The base of everything Plait throws. The object that threw stays usable.
 class Error : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
+  explicit Error(const std::string& message, ErrorKind kind = ErrorKind::failed)
+      : std::runtime_error(message), kind_(kind) {}
+
+  ErrorKind kind() const { return kind_; }
+
+ private:
+  ErrorKind kind_;
 };
 
 /// The line that built a node, quoted in errors. Builders take one as a last parameter: leave it out.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "plait/array.hpp"
+#include "plait/cancel_scope.hpp"
 #include "plait/catalog.hpp"
 #include "plait/device.hpp"
 #include "plait/diagnostics.hpp"

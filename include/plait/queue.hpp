@@ -24,6 +24,8 @@ class Run {
   std::optional<Outputs> wait(Seconds timeout) const;
   /// Whether it has completed or failed.
   bool is_done() const;
+  /// Cancels its command buffer: see `CommandBuffer::cancel`.
+  void cancel() const;
 
  private:
   friend struct detail::Access;
@@ -63,6 +65,9 @@ class CommandBuffer {
 
   /// Hands the buffer to its queue and returns at once. Buffers run in the order they were committed.
   void commit() const;
+  /// Returns at once. In its turn the buffer gives up its waits, stops the run that is under way and skips
+  /// the rest, and so fails as `ErrorKind::cancelled`. Signals and handlers still happen. It may be too late.
+  void cancel() const;
   CommandStatus status() const;
   /// Blocks until the commands and the handlers are done, and throws the buffer's error if it failed.
   void wait_until_completed() const;

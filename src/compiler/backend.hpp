@@ -51,6 +51,10 @@ class Target {
   virtual std::size_t smallest_reused_bytes() const { return 0; }
 };
 
+/// How many steps a run may be abandoned in front of: up to the first that writes a variable, or more than
+/// there are if none does.
+std::size_t cancellable_steps(const Program& program);
+
 /// What changes while a program runs. Each binding has one, used by one thread at a time.
 class Runner {
  public:
@@ -59,6 +63,8 @@ class Runner {
   /// Runs every step and waits. `addresses` has an entry for each of `Program::buffers`, and may differ from
   /// the last call's. Throws `Check::error` for an index out of range and stays usable. Allocates nothing
   /// when it succeeds with addresses that it has run with before.
+  ///
+  /// Where it drives steps one by one, it calls `check_cancelled` before the first `cancellable_steps`.
   virtual void run(std::span<std::byte* const> addresses) = 0;
 };
 

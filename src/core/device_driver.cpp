@@ -7,6 +7,7 @@
 #include <cstring>
 #include <fstream>
 
+#include "core/process.hpp"
 #include "core/text.hpp"
 #include "plait/device.hpp"
 
@@ -55,14 +56,14 @@ bool DeviceDriver::is_worth_keeping(std::size_t bytes) const {
 std::byte* DeviceDriver::allocate(std::size_t bytes) {
   const std::size_t size = size_class(bytes);
   if (is_worth_keeping(size)) {
-    const std::scoped_lock lock(mutex_);
+    const BriefLock lock(this);
     if (const auto entry = cached_.extract(size)) {
       cached_bytes_ -= size;
       return entry.mapped();
     }
   }
   if (std::byte* block = allocate_block(size)) return block;
-  const std::scoped_lock lock(mutex_);
+  const BriefLock lock(this);
   trim_to(0);
   if (std::byte* block = allocate_block(size)) return block;
   fail("out of memory: could not allocate {} bytes on {}", bytes, name_);
@@ -71,7 +72,7 @@ std::byte* DeviceDriver::allocate(std::size_t bytes) {
 void DeviceDriver::release(std::byte* block, std::size_t bytes) noexcept {
   const std::size_t size = size_class(bytes);
   if (!is_worth_keeping(size)) return free_block(block);
-  const std::scoped_lock lock(mutex_);
+  const BriefLock lock(this);
   trim_to(cache_limit_ - size);
   try {
     cached_.emplace(size, block);

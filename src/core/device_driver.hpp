@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
+#include <limits>
 #include <map>
 #include <mutex>
 #include <span>
@@ -38,6 +40,14 @@ class DeviceDriver {
   std::byte* allocate(std::size_t bytes);
   void release(std::byte* block, std::size_t bytes) noexcept;
 
+  static constexpr std::size_t no_limit = std::numeric_limits<std::size_t>::max();
+  /// The bytes that are allocated and not released. These and the kept blocks stay within the limit.
+  std::size_t used() const { return used_; }
+  std::size_t limit() const { return limit_; }
+  void set_limit(std::size_t bytes);
+  /// Takes back what every `Reclaimable` can spare, and frees the kept blocks.
+  void trim();
+
   virtual void clear(std::byte* block, std::size_t bytes) = 0;
   /// Either side may be on the host.
   virtual void copy_bytes(std::byte* destination, const std::byte* source, std::size_t bytes) = 0;
@@ -48,13 +58,16 @@ class DeviceDriver {
   /// Null when the device is full.
   virtual std::byte* allocate_block(std::size_t bytes) = 0;
   virtual void free_block(std::byte* block) noexcept = 0;
+  std::byte* try_allocate(std::size_t size);
   bool is_worth_keeping(std::size_t bytes) const;
   void trim_to(std::size_t bytes) noexcept;
 
   std::string name_;
   bool is_host_;
   std::size_t cache_limit_;
-  std::mutex mutex_;
+  std::atomic<std::size_t> used_ = 0;
+  std::atomic<std::size_t> limit_ = no_limit;
+  /// Under a `BriefLock`.
   std::multimap<std::size_t, std::byte*> cached_;
   std::size_t cached_bytes_ = 0;
 };

@@ -20,6 +20,21 @@ SiteScope::~SiteScope() {
 
 namespace detail {
 
+namespace {
+
+/// Made while there is still memory, and never destroyed. Copies share its text.
+const Error* const no_memory = new Error("out of memory", ErrorKind::out_of_memory);
+
+}  // namespace
+
+Error as_error(const std::exception& thrown) noexcept try {
+  if (const auto* error = dynamic_cast<const Error*>(&thrown)) return *error;
+  if (dynamic_cast<const std::bad_alloc*>(&thrown) != nullptr) return *no_memory;
+  return Error(thrown.what());
+} catch (const std::bad_alloc&) {
+  return *no_memory;
+}
+
 std::string format_arguments(std::string_view pattern, fmt::format_args arguments) {
   return fmt::vformat(pattern, arguments);
 }

@@ -15,6 +15,9 @@ using plait::to_string;
 
 std::string format_arguments(std::string_view pattern, fmt::format_args arguments);
 
+/// Any exception as an `Error`. For `std::bad_alloc` it allocates nothing.
+Error as_error(const std::exception& thrown) noexcept;
+
 template <class T>
 decltype(auto) printable(const T& value) {
   if constexpr (std::is_arithmetic_v<T> || std::is_convertible_v<T, std::string_view>) {
@@ -35,6 +38,15 @@ std::string format(std::string_view pattern, const Arguments&... arguments) {
 template <class... Arguments>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(std::string_view pattern, const Arguments&... arguments) {
   throw Error(detail::format(pattern, arguments...));
+}
+
+/// Throws `cause` again, of the same kind, as "<context>: <its message>".
+template <class... Arguments>
+[[noreturn, gnu::cold, gnu::noinline]] void fail_because(const std::exception& cause,
+                                                         std::string_view context,
+                                                         const Arguments&... arguments) {
+  const Error error = as_error(cause);
+  throw Error(detail::format(context, arguments...) + ": " + error.what(), error.kind());
 }
 
 template <class Range, class Show>

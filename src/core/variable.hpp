@@ -7,31 +7,9 @@
 #include <vector>
 
 #include "core/arrays.hpp"
+#include "core/long_mutex.hpp"
 
 namespace plait::detail {
-
-/// A `std::shared_mutex` whose writers do not starve: new readers queue behind a writer that waits.
-class VariableLock {
- public:
-  void lock() {
-    const std::scoped_lock queueing(gate_);
-    writer_waits_.store(true, std::memory_order_relaxed);
-    mutex_.lock();
-    writer_waits_.store(false, std::memory_order_relaxed);
-  }
-  void lock_shared() {
-    std::unique_lock queueing(gate_, std::defer_lock);
-    if (writer_waits_.load(std::memory_order_relaxed)) queueing.lock();
-    mutex_.lock_shared();
-  }
-  void unlock() { mutex_.unlock(); }
-  void unlock_shared() { mutex_.unlock_shared(); }
-
- private:
-  std::shared_mutex mutex_;
-  std::mutex gate_;
-  std::atomic<bool> writer_waits_ = false;
-};
 
 /// The value of a variable. It lives on the device that last wrote it and is copied when another needs it.
 /// A copy on a device keeps its address for good.
@@ -44,7 +22,7 @@ class Variable {
   bool is_parameter() const { return is_parameter_; }
 
   /// Runs hold this while they use the value: shared to read it, exclusively to write it.
-  VariableLock& lock() { return lock_; }
+  LongMutex& lock() { return lock_; }
   /// Rises with every write. Needs the lock.
   std::uint64_t version() const { return version_; }
   /// The address of the current value on `device`. Needs the lock.
@@ -68,8 +46,8 @@ class Variable {
   std::string name_;
   ArrayDescriptor descriptor_;
   bool is_parameter_;
-  VariableLock lock_;
-  std::mutex copies_mutex_;  // Readers on different devices add and refresh copies at the same time.
+  LongMutex lock_;
+  LongMutex copies_mutex_;  // Readers on different devices add and refresh copies at the same time.
   std::vector<Copy> copies_;
   std::uint64_t version_ = 1;
 };

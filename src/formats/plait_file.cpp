@@ -83,7 +83,7 @@ void save(const std::filesystem::path& path, const EntryPoints& entry_points) {
     // address, as runs take them.
     std::map<Variable*, std::string> by_address;
     for (const auto& [name, variable] : graph.variables) by_address[variable] = name;
-    std::vector<std::shared_lock<VariableLock>> locks;
+    std::vector<std::shared_lock<LongMutex>> locks;
     for (const auto& [variable, name] : by_address) {
       locks.emplace_back(variable->lock());
       contents.arrays[name] = Array::wrap(variable->address_on(host_driver()), variable->descriptor());

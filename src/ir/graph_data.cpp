@@ -3,17 +3,20 @@
 #include <algorithm>
 #include <queue>
 
+#include "core/cancellation.hpp"
+#include "core/process.hpp"
+
 namespace plait::detail {
 
 void GraphData::give_name(const Value& value, const std::string& name) {
-  const std::scoped_lock lock(names_mutex_);
+  const BriefLock lock(this);
   if (!values_by_name.emplace(name, value).second)
     fail("the graph already has a tensor named {}", quote(name));
   names_by_value.emplace(value, name);
 }
 
 bool GraphData::has_named(std::string_view operation, std::string_view name) const {
-  const std::shared_lock lock(names_mutex_);
+  const BriefLock lock(this);
   const auto entry = values_by_name.find(name);
   return entry != values_by_name.end() && entry->second.node->is(operation);
 }
@@ -117,11 +120,12 @@ void Replay::run(const std::vector<Node*>& nodes, const std::function<Tensors(co
   const Restorer restorer{*graph_, graph_->origin};
   for (Node* node : nodes) {
     graph_->origin = node->origin;
+    check_cancelled();
     try {
       const Tensors results = translate ? translate(*node) : copy(*node);
       for (int i = 0; i < std::ssize(node->results); ++i) map({node, i}, results.at(i));
     } catch (const Error& error) {
-      throw node->origin->error(error.what());
+      throw node->origin->error(error);
     }
   }
 }

@@ -52,9 +52,6 @@ class GraphData {
   void give_name(const Value& value, const std::string& name);
   /// Whether `name` is a node of that operation. A run may ask while another thread builds the graph.
   bool has_named(std::string_view operation, std::string_view name) const;
-
- private:
-  mutable std::shared_mutex names_mutex_;
 };
 
 inline Value value_of(const Tensor& tensor) { return {Access::node(tensor), Access::index(tensor)}; }

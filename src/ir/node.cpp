@@ -26,6 +26,11 @@ Error Origin::error(std::string_view message) const {
   return Error{format("{}: {} (node {}, built at {})", operation, message, quote(name), site)};
 }
 
+Error Origin::error(const std::exception& cause) const {
+  const Error inner = as_error(cause);
+  return inner.kind() == ErrorKind::cancelled ? inner : Error(error(inner.what()).what(), inner.kind());
+}
+
 bool Node::is(std::string_view operation) const { return op->name == operation; }
 
 }  // namespace plait::detail

@@ -46,6 +46,8 @@ struct Origin {
 
   /// `operation: message (node "name", built at site)`.
   Error error(std::string_view message) const;
+  /// The same with the message and the kind of `cause`.
+  Error error(const std::exception& cause) const;
 };
 
 /// A traced callable. It sees only its parameters.

@@ -101,7 +101,7 @@ Tensors apply_in(const GraphRef& graph, std::string_view op, const std::vector<T
     return add_node(graph, std::move(node));
   } catch (const Error& error) {
     if (in_pass) throw;
-    throw origin->error(error.what());
+    throw origin->error(error);
   }
 }
 
@@ -121,7 +121,7 @@ void checking(std::string_view op, const Tensor& operand, Site site, const std::
     part();
   } catch (const Error& error) {
     if (graph != nullptr && graph->origin) throw;
-    throw origin_for(op, graph, site).error(error.what());
+    throw origin_for(op, graph, site).error(error);
   }
 }
 

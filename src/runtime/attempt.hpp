@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "plait/error.hpp"
+#include "core/text.hpp"
 
 namespace plait::detail {
 
@@ -13,7 +13,7 @@ std::optional<Error> attempt(const Work& work) {
     work();
     return std::nullopt;
   } catch (const std::exception& error) {
-    return Error(error.what());
+    return as_error(error);
   } catch (...) {
     // What is no C++ exception is a thread being ended, as Python does at exit, and must pass.
     if (!std::current_exception()) throw;

@@ -14,7 +14,7 @@ class ReferenceRunner final : public Runner {
       try {
         run_step(step, addresses);
       } catch (const Error& error) {
-        throw step.origin->error(error.what());
+        throw step.origin->error(error);
       }
     }
   }
