@@ -7,25 +7,34 @@ option(PLAIT_BUILD_CLI "Build the plait command" ${PROJECT_IS_TOP_LEVEL})
 option(PLAIT_BUILD_PYTHON "Build the Python module" OFF)
 option(PLAIT_INSTALL "Install the library, its headers and the command" ${PROJECT_IS_TOP_LEVEL})
 
+# These settings end with this directory, so a project that adds Plait keeps its own.
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_UNITY_BUILD OFF)
+# Kernels ask for more themselves. Elsewhere -O3 buys only build time and size.
+string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+
 if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE)
     set(CMAKE_BUILD_TYPE Release)
   endif()
-  set(CMAKE_CXX_STANDARD 20)
-  set(CMAKE_CXX_EXTENSIONS OFF)
   set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-  # Kernels ask for more themselves. Elsewhere -O3 buys only build time and size.
-  set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-  add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+  set(optimized $<CONFIG:Release>)
+else()
+  # In any build of the other project Plait is fast, keeps NaN, and has no warning to fail on.
+  string(APPEND CMAKE_CXX_FLAGS " -O2 -DNDEBUG")
+  add_compile_options(-fno-fast-math -w $<$<BOOL:${BUILD_SHARED_LIBS}>:-fvisibility=default>)
+  set(optimized 1)
 endif()
 
-find_package(hwy 1.0.3 REQUIRED)
-find_package(Threads REQUIRED)
-find_path(PLAIT_JSON_INCLUDE_DIR nlohmann/json.hpp REQUIRED)
-find_path(PLAIT_FMT_INCLUDE_DIR fmt/core.h REQUIRED)
-find_path(PLAIT_PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp REQUIRED)
-find_path(PLAIT_KISSFFT_INCLUDE_DIR kissfft/kissfft.hh REQUIRED)
-find_path(PLAIT_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+include(cmake/dependencies.cmake)
+
+# Keeps a shared library's symbols private, but for those that `script` lists.
+function(plait_export_only target script)
+  target_link_options(${target} PRIVATE LINKER:--version-script=${script} LINKER:--gc-sections)
+  set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${script})
+endfunction()
 
 add_library(plait)
 add_library(plait::plait ALIAS plait)
@@ -34,6 +43,13 @@ set_target_properties(plait PROPERTIES POSITION_INDEPENDENT_CODE ON VISIBILITY_I
 set_target_properties(plait PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 # Static and shared builds then have the same objects.
 set_target_properties(plait PROPERTIES DEFINE_SYMBOL "")
+if(BUILD_SHARED_LIBS)
+  plait_export_only(plait ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+endif()
+if(NOT PROJECT_IS_TOP_LEVEL)
+  # The other project's warnings do not apply to Plait's headers either.
+  set_target_properties(plait PROPERTIES SYSTEM ON)
+endif()
 target_include_directories(plait PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_include_directories(plait SYSTEM PRIVATE ${PLAIT_FMT_INCLUDE_DIR} ${PLAIT_XXHASH_INCLUDE_DIR} ${PLAIT_KISSFFT_INCLUDE_DIR})
 target_include_directories(plait SYSTEM PRIVATE ${PLAIT_JSON_INCLUDE_DIR} ${PLAIT_PROTOZERO_INCLUDE_DIR})
@@ -45,13 +61,13 @@ file(GLOB_RECURSE plait_sources CONFIGURE_DEPENDS src/*.cpp)
 target_sources(plait PRIVATE ${plait_sources})
 
 set_source_files_properties(src/backends/cpu/eliminate.cpp src/backends/cpu/scatter.cpp src/backends/cpu/tile_scalar.cpp
-                            PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+                            PROPERTIES COMPILE_OPTIONS $<${optimized}:-O3>)
 # GCC otherwise moves pairs of integers through vector registers, which stalls behind a kernel's pending stores.
 file(GLOB cpu_sources src/backends/cpu/*.cpp)
 set_property(SOURCE ${cpu_sources} APPEND PROPERTY COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-tree-slp-vectorize>)
 # The importer and the C interface only pass work on, so size and build time matter more than their speed.
 file(GLOB front_end_sources src/formats/onnx/*.cpp src/c_api/*.cpp)
-set_source_files_properties(${front_end_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+set_source_files_properties(${front_end_sources} PROPERTIES COMPILE_OPTIONS $<${optimized}:-Os>)
 set_source_files_properties(src/c_api/boundary.cpp PROPERTIES COMPILE_DEFINITIONS PLAIT_VERSION="${PROJECT_VERSION}")
 include(cmake/embed_cuda_sources.cmake)
 plait_embed_cuda_sources(plait)

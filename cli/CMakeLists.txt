@@ -1,5 +1,3 @@
-find_package(CLI11 REQUIRED)
-
 add_executable(plait_cli commands.cpp main.cpp model.cpp options.cpp timing.cpp)
 set_target_properties(plait_cli PROPERTIES OUTPUT_NAME plait)
 target_include_directories(plait_cli SYSTEM PRIVATE ${PLAIT_JSON_INCLUDE_DIR} ${PLAIT_FMT_INCLUDE_DIR})

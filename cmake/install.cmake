@@ -7,6 +7,7 @@ get_target_property(library_type plait TYPE)
 
 install(TARGETS plait EXPORT plait_targets COMPONENT library INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/ TYPE INCLUDE COMPONENT library)
+install(FILES LICENSE NOTICE TYPE DOC COMPONENT library)
 install(EXPORT plait_targets NAMESPACE plait:: FILE plait-targets.cmake DESTINATION ${package_dir} COMPONENT library)
 
 configure_file(cmake/plait-config.cmake.in plait-config.cmake @ONLY)

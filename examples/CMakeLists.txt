@@ -1,6 +1,3 @@
-find_package(CLI11 REQUIRED)
-find_package(ZLIB REQUIRED)
-
 # Each of these checks its own result, on the device that its argument names.
 foreach(example convolutional_network gru_streams pipelined_queues reshape_on_a_buffer)
   add_executable(${example} ${example}.cpp)

@@ -23,7 +23,7 @@ set_target_properties(plait_python_core PROPERTIES OUTPUT_NAME _core LIBRARY_OUT
 set_target_properties(plait_python_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
 target_compile_definitions(plait_python_core PRIVATE PLAIT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(plait_python_core PRIVATE plait::plait)
-target_link_options(plait_python_core PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections)
+plait_export_only(plait_python_core ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 set(stubs ${package}/__init__.pyi ${package}/distributed.pyi ${package}/nn.pyi ${package}/onnx.pyi ${package}/optim.pyi)
 nanobind_add_stub(plait_python MODULE plait RECURSIVE OUTPUT ${stubs} PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR}

@@ -1,5 +1,3 @@
-find_package(GTest REQUIRED)
-
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 if(NOT TARGET fashion_mnist_files)
   list(FILTER test_sources EXCLUDE REGEX "demo_test.cpp$")
@@ -9,6 +7,11 @@ add_executable(plait_tests ${test_sources})
 target_include_directories(plait_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(plait_tests PRIVATE plait::plait GTest::gtest_main
                                           $<TARGET_NAME_IF_EXISTS:fashion_mnist_files>)
+if(BUILD_SHARED_LIBS)
+  # Some tests use internals, which the shared library hides.
+  target_sources(plait_tests PRIVATE $<TARGET_OBJECTS:plait>)
+  target_link_libraries(plait_tests PRIVATE hwy::hwy ${CMAKE_DL_LIBS})
+endif()
 set_source_files_properties(c_operations_test.cpp PROPERTIES COMPILE_DEFINITIONS PLAIT_DOCS="${PROJECT_SOURCE_DIR}/docs")
 # The work is in the library. Optimising the tests themselves would only triple their build time.
 target_compile_options(plait_tests PRIVATE -O0)

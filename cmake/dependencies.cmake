@@ -1,0 +1,50 @@
+# Finds what the build needs, and names everything that is missing at once.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11
+   OR CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16)
+  message(FATAL_ERROR "${CMAKE_CXX_COMPILER} is too old for Plait, which is tested with GCC 12 and Clang 19. "
+                      "Name a newer compiler in the environment variable CXX.")
+endif()
+
+set(missing_packages "")
+macro(plait_require found package)
+  if(NOT ${found})
+    list(APPEND missing_packages ${package})
+  endif()
+endmacro()
+macro(plait_require_header variable header package)
+  find_path(${variable} ${header})
+  plait_require(${variable} ${package})
+endmacro()
+
+find_package(Threads REQUIRED)
+find_package(hwy 1.0.3 QUIET)
+plait_require(hwy_FOUND libhwy-dev)
+plait_require_header(PLAIT_FMT_INCLUDE_DIR fmt/core.h libfmt-dev)
+plait_require_header(PLAIT_JSON_INCLUDE_DIR nlohmann/json.hpp nlohmann-json3-dev)
+plait_require_header(PLAIT_KISSFFT_INCLUDE_DIR kissfft/kissfft.hh libkissfft-dev)
+plait_require_header(PLAIT_PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp libprotozero-dev)
+plait_require_header(PLAIT_XXHASH_INCLUDE_DIR xxhash.h libxxhash-dev)
+
+if(PLAIT_BUILD_CLI OR PLAIT_BUILD_EXAMPLES)
+  find_package(CLI11 QUIET)
+  plait_require(CLI11_FOUND libcli11-dev)
+endif()
+if(PLAIT_BUILD_EXAMPLES)
+  find_package(ZLIB QUIET)
+  plait_require(ZLIB_FOUND zlib1g-dev)
+endif()
+if(PLAIT_BUILD_TESTS)
+  find_package(GTest QUIET)
+  plait_require(GTest_FOUND libgtest-dev)
+endif()
+if(SKBUILD)
+  find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module)
+  plait_require(Python_FOUND python3-dev)
+endif()
+
+if(missing_packages)
+  list(JOIN missing_packages " " missing_packages)
+  message(FATAL_ERROR "Plait needs libraries that were not found. On Debian or Ubuntu:\n"
+                      "  sudo apt install ${missing_packages}\n"
+                      "Elsewhere install their equivalents, and list any unusual prefix in CMAKE_PREFIX_PATH.")
+endif()
