@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "plait/event.hpp"
 #include "plait/ops/search.hpp"
 #include "plait/tensor.hpp"
 
@@ -21,7 +22,7 @@ int local_rank();
 void barrier();
 /// How long this rank waits for the others before a run fails; 300 seconds at first. No collective works
 /// after that has happened.
-void set_timeout(double seconds);
+void set_timeout(Seconds timeout);
 
 /// Combines the ranks' tensors element by element, and gives every rank the result.
 Tensor all_reduce(const Tensor& x, Reduction reduction = Reduction::sum, Site = {});
@@ -32,11 +33,15 @@ Tensor reduce_scatter(const Tensor& x, std::int64_t axis = 0, Site = {});
 /// The tensor of rank `root`.
 Tensor broadcast(const Tensor& x, int root = 0, Site = {});
 
+struct TopKOptions {
+  std::int64_t axis = -1;
+  bool largest = true;
+};
+
 /// What `plait::top_k` would give for the ranks' tensors joined along `axis`, ties included. Their lengths
 /// along it may differ, and only `k` candidates a row leave each rank.
-ValuesAndIndices top_k(const Tensor& x, std::int64_t k, std::int64_t axis = -1, bool largest = true,
-                       Site = {});
+ValuesAndIndices top_k(const Tensor& x, std::int64_t k, const TopKOptions& options = {}, Site = {});
 /// `top_k` with `largest = false`.
-ValuesAndIndices bottom_k(const Tensor& x, std::int64_t k, std::int64_t axis = -1, Site = {});
+ValuesAndIndices bottom_k(const Tensor& x, std::int64_t k, const TopKOptions& options = {}, Site = {});
 
 }  // namespace plait::distributed

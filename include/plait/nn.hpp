@@ -2,4 +2,4 @@
 
 #include "plait/nn/layer.hpp"
 #include "plait/nn/layers.hpp"
-#include "plait/nn/lstm.hpp"
+#include "plait/nn/recurrent.hpp"

@@ -183,6 +183,19 @@ class Operand {
   Site site_;
 };
 
+/// A shape as a list, or as an integer tensor that is computed from shapes and constants, or fed.
+class ShapeOperand {
+ public:
+  ShapeOperand(std::initializer_list<Dim> shape) : value_(Dims(shape)) {}
+  ShapeOperand(Dims shape) : value_(std::move(shape)) {}
+  ShapeOperand(const Shape& shape) : value_(Dims(shape)) {}
+  ShapeOperand(Tensor shape) : value_(std::move(shape)) {}
+
+ private:
+  friend struct detail::Access;
+  std::variant<Tensor, Dims> value_;
+};
+
 enum class IndexMarker : std::uint8_t { new_axis, ellipsis };
 using enum IndexMarker;
 

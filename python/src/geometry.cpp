@@ -26,9 +26,8 @@ void bind_scatters(nb::module_& scope) {
   define_enum<ScatterMode>(scope, "ScatterMode", "How an update meets the element that it lands on.",
                            {"set", "add", "multiply", "min", "max", "subtract", "divide"});
   const auto mode = "mode"_a = ScatterMode::set;
-  define(scope, "scatter", &scatter, "`x` with `updates` in the slices that `indices` name.",
-         std::tuple(Keyword{"axis", &ScatterOptions::axis}, Keyword{"mode", &ScatterOptions::mode}), "x"_a,
-         "indices"_a, "updates"_a);
+  define(scope, "scatter", &scatter, "`x` with `updates` in the slices that `indices` name.", "x"_a,
+         "indices"_a, "updates"_a, "axis"_a = 0, mode);
   define(scope, "scatter_along_axis", &scatter_along_axis,
          "`x` with each of `updates` at its index along `axis`.", "x"_a, "indices"_a, "updates"_a,
          "axis"_a = -1, mode);

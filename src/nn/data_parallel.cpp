@@ -1,8 +1,8 @@
 #include "nn/optim_support.hpp"
 #include "plait/distributed.hpp"
 #include "plait/executable.hpp"
-#include "plait/ops/arrange.hpp"
 #include "plait/ops/elementwise.hpp"
+#include "plait/ops/shapes.hpp"
 
 namespace plait::optim {
 namespace {

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "nn/errors.hpp"
-#include "plait/nn/lstm.hpp"
+#include "plait/nn/recurrent.hpp"
 #include "plait/ops.hpp"
 
 namespace plait::nn {

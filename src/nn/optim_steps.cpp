@@ -3,8 +3,8 @@
 #include <set>
 
 #include "nn/optim_support.hpp"
+#include "plait/ops/adam.hpp"
 #include "plait/ops/elementwise.hpp"
-#include "plait/ops/training.hpp"
 #include "plait/optim.hpp"
 
 namespace plait::optim {

@@ -2,7 +2,6 @@
 // passes.
 #include "ops/build.hpp"
 #include "ops/cumulative.hpp"
-#include "plait/ops/cumulative.hpp"
 
 namespace plait {
 

@@ -1,17 +1,19 @@
 #pragma once
 
 #include "ir/graph_data.hpp"
-#include "plait/ops/accumulate.hpp"
 #include "plait/ops/activation.hpp"
-#include "plait/ops/arrange.hpp"
+#include "plait/ops/adam.hpp"
 #include "plait/ops/convolution.hpp"
+#include "plait/ops/cumulative.hpp"
 #include "plait/ops/elementwise.hpp"
+#include "plait/ops/indexing.hpp"
 #include "plait/ops/linear_algebra.hpp"
+#include "plait/ops/loss.hpp"
 #include "plait/ops/normalization.hpp"
+#include "plait/ops/pooling.hpp"
 #include "plait/ops/recurrent.hpp"
 #include "plait/ops/search.hpp"
-#include "plait/ops/training.hpp"
-#include "plait/ops/transcendental.hpp"
+#include "plait/ops/shapes.hpp"
 
 // What builders and definitions are written with. Only the families that most others build on are included.
 namespace plait::detail {

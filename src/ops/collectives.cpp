@@ -203,14 +203,14 @@ Tensor distributed::broadcast(const Tensor& x, int root, Site site) {
   return apply("broadcast_from", {x}, {{"root", int64_t{root}}}, site);
 }
 
-ValuesAndIndices distributed::top_k(const Tensor& x, int64_t k, int64_t axis, bool largest, Site site) {
+ValuesAndIndices distributed::top_k(const Tensor& x, int64_t k, const TopKOptions& options, Site site) {
   const Tensors best =
-      apply_all("sharded_top_k", {x}, {{"k", k}, {"axis", axis}, {"largest", largest}}, site);
+      apply_all("sharded_top_k", {x}, {{"k", k}, {"axis", options.axis}, {"largest", options.largest}}, site);
   return {best[0], best[1]};
 }
 
-ValuesAndIndices distributed::bottom_k(const Tensor& x, int64_t k, int64_t axis, Site site) {
-  return distributed::top_k(x, k, axis, false, site);
+ValuesAndIndices distributed::bottom_k(const Tensor& x, int64_t k, const TopKOptions& options, Site site) {
+  return distributed::top_k(x, k, {.axis = options.axis, .largest = false}, site);
 }
 
 }  // namespace plait

@@ -2,7 +2,6 @@
 
 #include "ops/build.hpp"
 #include "plait/ops/complex.hpp"
-#include "plait/ops/scatter.hpp"
 
 namespace plait {
 

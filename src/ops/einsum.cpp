@@ -1,6 +1,5 @@
 // Einsum, as a chain of contractions.
 #include "ops/build.hpp"
-#include "plait/ops/matrix.hpp"
 
 namespace plait {
 

@@ -1,5 +1,4 @@
 // The LSTM and the single-gate RNN: the operations, their time loops and the gradients of those.
-#include "plait/ops/lstm.hpp"
 
 #include "ops/lstm_cell.hpp"
 #include "ops/time_loop.hpp"

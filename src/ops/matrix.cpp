@@ -1,5 +1,4 @@
 // Inverses, bands and sparse products.
-#include "plait/ops/matrix.hpp"
 
 #include "ops/build.hpp"
 #include "plait/ops.hpp"
@@ -97,8 +96,8 @@ Tensor sparse_positions(const Call& call, int input) {
     // It is the number of offsets that the value has reached, less one.
     const int64_t count = call.type(0).size();
     const Tensor offsets = checked_index(positions, 0, count + 1, "offset");
-    const Tensor starts = scatter(call.graph().full({count + 1}, 0, i64), offsets, full_like(offsets, 1),
-                                  {.mode = ScatterMode::add});
+    const Tensor starts =
+        scatter(call.graph().full({count + 1}, 0, i64), offsets, full_like(offsets, 1), 0, ScatterMode::add);
     positions = cumulative_sum(starts.slice(0, {0, count}), 0) - 1;
   }
   return checked_index(positions, 0, sparse_length(call, input).size(), input == 1 ? "row" : "column");
@@ -107,7 +106,7 @@ Tensor sparse_positions(const Call& call, int input) {
 Tensor decompose_sparse_matmul(const Call& call) {
   const Tensor terms = widened(gather(call[3], sparse_positions(call, 2))) * widened(call[0]).expand_dims(1);
   const Tensor nothing = zeros(call.graph(), {terms.dtype(), call.result_type().shape});
-  return scatter(nothing, sparse_positions(call, 1), terms, {.mode = ScatterMode::add}).to(call[0]);
+  return scatter(nothing, sparse_positions(call, 1), terms, 0, ScatterMode::add).to(call[0]);
 }
 
 }  // namespace

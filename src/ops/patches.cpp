@@ -1,5 +1,3 @@
-#include "plait/ops/patches.hpp"
-
 #include "ops/sliding.hpp"
 
 namespace plait {

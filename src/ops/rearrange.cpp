@@ -1,5 +1,3 @@
-#include "plait/ops/rearrange.hpp"
-
 #include "ops/sliding.hpp"
 
 namespace plait {

@@ -1,8 +1,7 @@
 // Writing at positions that are data, and reading at coordinates.
-#include "plait/ops/scatter.hpp"
 
-#include "ops/build.hpp"
 #include "ops/scatter.hpp"
+#include "ops/build.hpp"
 
 namespace plait {
 
@@ -202,10 +201,10 @@ OpTable detail::scatter_ops() {
   };
 }
 
-Tensor scatter(const Tensor& x, const Tensor& indices, const Tensor& updates, const ScatterOptions& options,
-               Site site) {
-  return apply("scatter", {x, indices, updates},
-               {{"axis", options.axis}, {"mode", static_cast<int64_t>(options.mode)}}, site);
+Tensor scatter(const Tensor& x, const Tensor& indices, const Tensor& updates, std::int64_t axis,
+               ScatterMode mode, Site site) {
+  return apply("scatter", {x, indices, updates}, {{"axis", axis}, {"mode", static_cast<int64_t>(mode)}},
+               site);
 }
 
 Tensor scatter_along_axis(const Tensor& x, const Tensor& indices, const Tensor& updates, std::int64_t axis,

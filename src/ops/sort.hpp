@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ops/build.hpp"
-#include "plait/ops/sort.hpp"
+#include "plait/ops/search.hpp"
 
 namespace plait::detail {
 

@@ -1,10 +1,8 @@
 // Transposed convolution, with no product of a zero between two inputs.
-#include "plait/ops/transposed_convolution.hpp"
 
 #include <numeric>
 
 #include "ops/sliding.hpp"
-#include "plait/ops/patches.hpp"
 
 namespace plait {
 

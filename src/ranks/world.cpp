@@ -169,7 +169,8 @@ void distributed::barrier() {
   if (batch.error) detail::fail("barrier: {}", *batch.error);
 }
 
-void distributed::set_timeout(double seconds) {
+void distributed::set_timeout(Seconds timeout) {
+  const double seconds = timeout.count();
   if (!(seconds > 0)) detail::fail("set_timeout: the time must be above 0, got {}", seconds);
   World::set_timeout(seconds);
 }

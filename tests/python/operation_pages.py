@@ -68,12 +68,9 @@ BUILT_WITH = {
     "while_loop": "loop",
 }
 TITLES = {
-    "accumulate": "Running sums and products",
-    "arrange": "Joining and gathering",
-    "cumulative": "Running extremes",
+    "cumulative": "Running totals",
     "graph": "Variables and gradients",
-    "lstm": "LSTM and RNN",
-    "recurrent": "GRU",
+    "search": "Sorting and search",
     "selection": "Lengths that depend on data",
     "tensor": "Methods of Tensor",
 }

@@ -120,14 +120,16 @@ def search(device):
     scores = rng.choice(np.float32([-np.inf, np.nan, np.inf, 0]), (9, 5))
     own = np.split(scores, [1, 4, 6][: RANKS - 1])[RANK]
     for largest in (True, False):
-        ours = run(lambda x, largest=largest: list(distributed.top_k(x, 9, 0, largest)), own, device)
+        ours = run(
+            lambda x, largest=largest: list(distributed.top_k(x, 9, axis=0, largest=largest)), own, device
+        )
         alone = run(
             lambda x, largest=largest: list(plait.top_k(x, 9, axis=0, largest=largest)), scores, "reference"
         )
         assert_same(ours[0], alone[0])
         assert_same(ours[1], alone[1])
     with pytest.raises(plait.Error, match="k is 10, but the ranks have only 9 elements"):
-        run(lambda x: list(distributed.top_k(x, 10, 0)), own, device)
+        run(lambda x: list(distributed.top_k(x, 10, axis=0)), own, device)
 
 
 def trainer(optimizer, device="cpu", seed=0, width=800):

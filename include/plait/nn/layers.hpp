@@ -5,7 +5,7 @@
 
 #include "plait/nn/layer.hpp"
 #include "plait/ops/convolution.hpp"
-#include "plait/ops/recurrent.hpp"
+#include "plait/ops/pooling.hpp"
 #include "plait/ops/resampling.hpp"
 
 // Parameters take the input's type and start as PyTorch's do.
@@ -83,45 +83,6 @@ class ConvolutionTranspose : public Layer {
  private:
   std::int64_t channels_;
   ConvolutionTransposeOptions options_;
-};
-
-/// See `plait::GruOptions`. The defaults here give PyTorch's cell.
-struct GruOptions {
-  bool reverse = false;
-  bool bidirectional = false;
-  bool reset_gate_first = true;
-  bool reset_after = true;
-  bool flip_z = false;
-  GateActivation update_activation = GateActivation::sigmoid;
-  GateActivation reset_activation = GateActivation::sigmoid;
-  GateActivation output_activation = GateActivation::tanh;
-  bool bias = true;
-  std::string name = "gru";
-};
-
-/// The optional inputs of one application of a `Gru`. See `plait::GruOptions`.
-struct GruInputs {
-  Tensor init_state = {};
-  Tensor mask = {};
-  Tensor lengths = {};
-};
-
-/// A gated recurrent unit over `[T,N,I]`, with "input_weight", "recurrent_weight", "bias" and, with
-/// `reset_after`, "secondary_bias". As a stage of a `Sequential` it gives `GruResult::output`.
-class Gru : public Layer {
- public:
-  explicit Gru(std::int64_t units, GruOptions options = {});
-
-  GruResult operator()(const Tensor& x, const GruInputs& inputs = {}, Site = {}) const;
-
- protected:
-  Tensor forward(const Tensor& x) const override;
-
- private:
-  GruResult recur(const Tensor& x, const GruInputs& inputs) const;
-
-  std::int64_t units_;
-  GruOptions options_;
 };
 
 struct EmbeddingOptions {

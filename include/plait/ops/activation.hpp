@@ -14,6 +14,8 @@ Tensor sigmoid(const Tensor& x, Site = {});
 Tensor swish(const Tensor& x, Site = {});
 /// `x` times the normal distribution function: exact, or in its tanh form.
 Tensor gelu(const Tensor& x, bool approximate = false, Site = {});
+/// `log(1 + exp(x))`, without overflow.
+Tensor softplus(const Tensor& x, Site = {});
 /// A row that is all -inf gives NaN.
 Tensor softmax(const Tensor& x, std::int64_t axis = -1, Site = {});
 Tensor log_softmax(const Tensor& x, std::int64_t axis = -1, Site = {});

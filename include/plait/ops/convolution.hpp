@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include "plait/ops/search.hpp"
 #include "plait/tensor.hpp"
 
 // Sliding windows. A list of lengths has one entry for each sliding axis, or a single entry for them all.
@@ -29,75 +28,60 @@ struct ConvolutionOptions {
 /// Cross-correlates `x` with `weight`, `[O, I/groups, ...]`, over one, two or three spatial axes.
 Tensor convolution(const Tensor& x, const Tensor& weight, const ConvolutionOptions& options = {}, Site = {});
 
-/// What a pooling index counts: the winner's row-major position over the innermost 1 to 4 axes, of the source
-/// (global) or of the window (local). The axes must include every pooled one. `automatic` is the global mode
-/// with the fewest axes that hold the spatial ones: `global_2d` for NCHW, as in PyTorch, `global_3d` for NHWC
-/// and CHWN, and `global_4d` for 4D pooling.
-enum class IndexMode : std::uint8_t {
-  automatic,
-  global_1d,
-  global_2d,
-  global_3d,
-  global_4d,
-  local_1d,
-  local_2d,
-  local_3d,
-  local_4d
-};
-
-struct PoolOptions {
-  std::vector<std::int64_t> kernel = {2};
-  /// By default the kernel's lengths.
-  std::vector<std::int64_t> strides = {};
+/// Those of the convolution that this one transposes. Padding is therefore cut off the output, and the two
+/// `same` styles give `length * stride` outputs.
+struct ConvolutionTransposeOptions {
+  /// One number an output channel.
+  Tensor bias = {};
+  std::vector<std::int64_t> strides = {1};
   std::vector<std::int64_t> dilations = {1};
-  /// Before each axis, and after it too unless `padding_end` is given.
   std::vector<std::int64_t> padding = {0};
   std::vector<std::int64_t> padding_end = {};
   PaddingStyle padding_style = PaddingStyle::explicit_padding;
-  /// Keeps a last window that overhangs the end, if it starts before the end of the input.
-  bool ceil_mode = false;
-  /// For 2D pooling. By default the input's tag, else NCHW.
+  std::int64_t groups = 1;
+  /// By default the input's tag, else NCHW.
   std::optional<Layout> layout = {};
-  IndexMode index_mode = IndexMode::automatic;
-  /// `i64` or `i32`.
-  DType index_dtype = i64;
-  /// Whether an average divides by the padding too.
-  bool count_padding = false;
+  /// Further outputs at the end of each axis.
+  std::vector<std::int64_t> output_padding = {0};
+  /// The spatial lengths of the result. The padding then follows from them, split as for `same_lower` unless
+  /// the style is `same_upper`.
+  std::vector<std::int64_t> output_lengths = {};
 };
 
-/// The largest element of each window. Padding never wins, NaN always does, and ties go to the first element.
-Tensor max_pool_2d(const Tensor& x, const PoolOptions& options = {}, Site = {});
-/// The same with a window over the last four axes.
-Tensor max_pool_4d(const Tensor& x, const PoolOptions& options = {}, Site = {});
-ValuesAndIndices max_pool_2d_with_indices(const Tensor& x, const PoolOptions& options = {}, Site = {});
-ValuesAndIndices max_pool_4d_with_indices(const Tensor& x, const PoolOptions& options = {}, Site = {});
+/// The gradient of `convolution` for its input, over one, two or three spatial axes. `weight` is
+/// `[I, O/groups, ...]`. An axis has `(length - 1) * stride + (kernel - 1) * dilation + 1` outputs before
+/// padding.
+Tensor convolution_transpose(const Tensor& x, const Tensor& weight,
+                             const ConvolutionTransposeOptions& options = {}, Site = {});
 
-/// A shape as a list, or as an integer tensor that is computed from shapes and constants, or fed.
-class ShapeOperand {
- public:
-  ShapeOperand(std::initializer_list<Dim> shape) : value_(Dims(shape)) {}
-  ShapeOperand(Dims shape) : value_(std::move(shape)) {}
-  ShapeOperand(const Shape& shape) : value_(Dims(shape)) {}
-  ShapeOperand(Tensor shape) : value_(std::move(shape)) {}
-
- private:
-  friend struct detail::Access;
-  std::variant<Tensor, Dims> value_;
+struct PatchOptions {
+  std::vector<std::int64_t> strides = {1};
+  std::vector<std::int64_t> dilations = {1};
+  std::vector<std::int64_t> padding = {0};
+  std::vector<std::int64_t> padding_end = {};
+  PaddingStyle padding_style = PaddingStyle::explicit_padding;
 };
 
-/// Adds each element of `gradient` at its winner, in zeros shaped as the forward input. An index that is not
-/// in its own window fails the run.
-Tensor max_pool_2d_gradient(const Tensor& gradient, const Tensor& indices, const ShapeOperand& input_shape,
-                            const PoolOptions& options = {}, Site = {});
-Tensor max_pool_4d_gradient(const Tensor& gradient, const Tensor& indices, const ShapeOperand& input_shape,
-                            const PoolOptions& options = {}, Site = {});
+/// `[N,C,spatial...]` as `[N, C * taps, windows]`: a column for each place of the kernel. PyTorch's `unfold`.
+Tensor im2col(const Tensor& x, const std::vector<std::int64_t>& kernel, const PatchOptions& options = {},
+              Site = {});
+/// Adds such columns back into zeros with the given spatial lengths. PyTorch's `fold`.
+Tensor col2im(const Tensor& columns, const ShapeOperand& lengths, const std::vector<std::int64_t>& kernel,
+              const PatchOptions& options = {}, Site = {});
 
-/// The mean of each window.
-Tensor average_pool_2d(const Tensor& x, const PoolOptions& options = {}, Site = {});
-Tensor average_pool_4d(const Tensor& x, const PoolOptions& options = {}, Site = {});
+struct StencilOptions {
+  std::vector<std::int64_t> strides = {1};
+  std::vector<std::int64_t> dilations = {1};
+  std::vector<std::int64_t> padding = {0};
+  std::vector<std::int64_t> padding_end = {};
+  PaddingStyle padding_style = PaddingStyle::explicit_padding;
+  Reduction reduction = Reduction::sum;
+  /// What lies outside `x`. See `Tensor::pad`.
+  PadMode pad_mode = PadMode::zero;
+  double pad_value = 0;
+};
 
-/// The square root of each window's sum of squares.
-Tensor l2_pool_2d(const Tensor& x, const PoolOptions& options = {}, Site = {});
-Tensor l2_pool_4d(const Tensor& x, const PoolOptions& options = {}, Site = {});
+/// Slides `weights` over as many of the last axes of `x` as it has, and reduces the products in each window.
+Tensor stencil(const Tensor& x, const Tensor& weights, const StencilOptions& options = {}, Site = {});
 
 }  // namespace plait

@@ -5,17 +5,34 @@
 // Operands broadcast as in NumPy and must have one type. Integers wrap on overflow.
 namespace plait {
 
-// Floating point only
+// Floating point only. An argument outside a function's domain gives NaN.
 
 Tensor exp(const Tensor& x, Site = {});
 Tensor log(const Tensor& x, Site = {});
+/// 2, or 10, to the power of `x`.
+Tensor exp2(const Tensor& x, Site = {});
+Tensor exp10(const Tensor& x, Site = {});
+/// The logarithm to base 2, or 10.
+Tensor log2(const Tensor& x, Site = {});
+Tensor log10(const Tensor& x, Site = {});
 Tensor sqrt(const Tensor& x, Site = {});
 /// `1 / sqrt(x)`.
 Tensor rsqrt(const Tensor& x, Site = {});
 Tensor reciprocal(const Tensor& x, Site = {});
 Tensor sin(const Tensor& x, Site = {});
 Tensor cos(const Tensor& x, Site = {});
+Tensor tan(const Tensor& x, Site = {});
+Tensor asin(const Tensor& x, Site = {});
+Tensor acos(const Tensor& x, Site = {});
+Tensor atan(const Tensor& x, Site = {});
+/// The angle of the point `(x, y)`, from -pi to pi.
+Tensor atan2(const Operand& y, const Operand& x);
+Tensor sinh(const Tensor& x, Site = {});
+Tensor cosh(const Tensor& x, Site = {});
 Tensor tanh(const Tensor& x, Site = {});
+Tensor asinh(const Tensor& x, Site = {});
+Tensor acosh(const Tensor& x, Site = {});
+Tensor atanh(const Tensor& x, Site = {});
 Tensor erf(const Tensor& x, Site = {});
 Tensor is_nan(const Tensor& x, Site = {});
 Tensor is_inf(const Tensor& x, Site = {});

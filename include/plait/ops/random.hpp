@@ -1,7 +1,7 @@
 #pragma once
 
 #include "plait/graph.hpp"
-#include "plait/ops/convolution.hpp"
+#include "plait/tensor.hpp"
 
 // Random numbers are a pure function of a state, `u64[2]`: the key and the stream of Philox4x32-10. One state
 // gives the same integers on every device, and floating point that agrees within rounding.

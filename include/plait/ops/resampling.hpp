@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plait/ops/convolution.hpp"
+#include "plait/tensor.hpp"
 
 namespace plait {
 

@@ -12,6 +12,16 @@ struct ValuesAndIndices {
   const Tensor& operator[](int index) const;
 };
 
+struct SortOptions {
+  std::int64_t axis = -1;
+  bool descending = false;
+};
+
+/// `x` in order along an axis. NaN ranks above infinity, -0 equals +0, and equal elements keep their order.
+Tensor sort(const Tensor& x, const SortOptions& options = {}, Site = {});
+/// The `i64` positions that `sort` takes its elements from. Asking for both sorts once.
+Tensor argsort(const Tensor& x, const SortOptions& options = {}, Site = {});
+
 struct TopKOptions {
   /// A number, or a one-element integer tensor that may be fed.
   Operand axis = -1;

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "backends/cpu/quantized.hpp"
-#include "plait/ops/scatter.hpp"
+#include "plait/ops/indexing.hpp"
 
 namespace plait::detail::cpu {
 namespace {

@@ -1,5 +1,5 @@
 // "scatter_add", "scatter_rows" and "gather_rows".
-#include "plait/ops/scatter.hpp"
+#include "plait/ops/indexing.hpp"
 
 #include "backends/cpu/call_kernels.hpp"
 #include "ir/scalar_math.hpp"

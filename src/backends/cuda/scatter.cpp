@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "backends/cuda/instructions.hpp"
-#include "plait/ops/scatter.hpp"
+#include "plait/ops/indexing.hpp"
 
 namespace plait::detail::cuda {
 namespace {

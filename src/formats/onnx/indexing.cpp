@@ -98,7 +98,7 @@ Tensor translate_tf_idf(const Op& op) {
     scores = scores * shared_constant(op.graph(), Array::from(op.attribute("weights").reals).to(f32));
   const Tensor nothing =
       op.expand(op.graph().full({}, 0), op.list({op.lengths(op[0], 0, -1), op.constant(outputs).max() + 1}));
-  return scatter(nothing, op.constant(outputs), scores, {-1, ScatterMode::add});
+  return scatter(nothing, op.constant(outputs), scores, -1, ScatterMode::add);
 }
 
 Tensors translate_top_k(const Op& op) {

@@ -1,6 +1,6 @@
 // RNN, GRU and LSTM.
+#include "plait/ops/recurrent.hpp"
 #include "formats/onnx/operators.hpp"
-#include "plait/ops/lstm.hpp"
 
 namespace plait::detail::onnx {
 namespace {

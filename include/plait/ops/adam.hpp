@@ -2,21 +2,8 @@
 
 #include "plait/tensor.hpp"
 
+// The arithmetic of one step. For training a model, see `optim::Adam`.
 namespace plait {
-
-struct CrossEntropyOptions {
-  /// The axis of the classes.
-  std::int64_t axis = -1;
-  /// The share of each label's probability that is spread evenly over all classes.
-  double label_smoothing = 0;
-  /// A class number whose examples have no loss and no gradient. It need not be in range.
-  std::optional<std::int64_t> ignored_index = {};
-};
-
-/// The loss of each example. `labels` are class numbers, shaped as `logits` without the class axis, or
-/// probabilities shaped as `logits`.
-Tensor softmax_cross_entropy(const Tensor& logits, const Tensor& labels,
-                             const CrossEntropyOptions& options = {}, Site = {});
 
 /// What an Adam step reads and gives back.
 struct AdamState {
