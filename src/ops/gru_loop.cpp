@@ -24,15 +24,18 @@ Tensors sweep(const Call& call) {
   const GruCell& cell = loop.cell;
   const auto step = [&](int64_t direction, const TensorList& states,
                         const TensorList& items) -> Loop::Outcome {
-    const auto times = [&](const Tensor& x, int64_t gate) {
-      return matmul(x, blocks(widened(loop.recurrent[direction]), 0, gate, gate + 1).transpose());
+    const auto times = [&](const Tensor& x, int64_t first, int64_t last) {
+      return matmul(x, blocks(widened(loop.recurrent[direction]), 0, first, last).transpose());
     };
     const Tensor &p = states[0], &projected = items[0], u = masked(p, items[1]);
+    // One product serves all the gates that see the state as it is.
+    const int64_t count = cell.reset_after ? 3 : 2;
+    const Tensors products = times(u, 0, count).chunk(count, -1);
     const Tensor z =
-        activate(cell.update, block(projected, cell.update_block()) + times(u, cell.update_block()));
+        activate(cell.update, block(projected, cell.update_block()) + products[cell.update_block()]);
     const Tensor r =
-        activate(cell.reset, block(projected, cell.reset_block()) + times(u, cell.reset_block()));
-    Tensor c = times(cell.reset_after ? u : r * u, 2);
+        activate(cell.reset, block(projected, cell.reset_block()) + products[cell.reset_block()]);
+    Tensor c = cell.reset_after ? products[2] : times(r * u, 2, 3);
     if (cell.reset_after && call.has(3)) c = c + widened(loop.secondary_bias[direction]);
     const Tensor o = activate(cell.output, block(projected, 2) + (cell.reset_after ? r * c : c));
     const Tensor h = cell.flip_z ? (1 - z) * p + z * o : z * p + (1 - z) * o;

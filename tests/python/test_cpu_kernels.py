@@ -51,7 +51,7 @@ def check_convolution(x, weight, **options):
 @pytest.mark.parametrize("seed", range(24))
 def test_convolution_with_narrow_groups(seed, layout):
     rng = np.random.default_rng(seed)
-    groups, inputs, outputs = [(21, 1, 1), (3, 1, 2), (4, 5, 7), (1, 3, 17), (150, 1, 1), (1, 2, 32)][
+    groups, inputs, outputs = [(15, 1, 1), (3, 1, 2), (4, 5, 7), (1, 3, 17), (150, 1, 1), (1, 2, 32)][
         seed % 6
     ]
     weight = random((groups * outputs, inputs, *rng.choice([1, 2, 3, 5], 2)), seed=1)
@@ -64,6 +64,15 @@ def test_3x3_convolution(seed):
     x = random((rng.integers(1, 3), rng.integers(16, 40), *rng.integers(*[(11, 16), (23, 40)][seed % 2], 2)))
     weight = random((rng.integers(16, 90), x.shape[1], 3, 3), seed=1)
     check_convolution(x, weight, padding=[1, seed % 3], padding_end=[seed % 2, 1])
+
+
+def test_a_short_gru_on_fixed_weights_matches_one_on_fed_weights():
+    x, weight = random((6, 3, 390)), random((390, 130), seed=1) / 12
+
+    def build(x, fed):
+        return [plait.gru(x, each, reset_after=True).output for each in (x.graph.constant(weight), fed)]
+
+    assert_close(*evaluate_alone_and_shared(build, [x, weight]), slack=4)
 
 
 def test_padding_of_a_large_tensor():

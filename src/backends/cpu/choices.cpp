@@ -81,12 +81,19 @@ std::optional<Tensors> unroll_reduction(const Call& call) {
   if (axes.size() != 1 || call.dtype(0) != f32 || call->flag("is_split")) return std::nullopt;
   const Shape shape = call.sizes(0);
   const int64_t extent = shape[axes[0]], inner = element_count(part(shape, axes[0] + 1));
-  if (extent > 16 || inner < 4 || extent * inner > 512 || call.type(0).size() < 8192) return std::nullopt;
+  if (extent > 40 || inner < 4 || extent * inner > 512 || call.type(0).size() < 8192) return std::nullopt;
   const ScalarOp op = call.node().op->scalar;
   Tensor total = call[0].slice(axes[0], {0, 1});
   for (int64_t i = 1; i < extent; ++i)
     total = apply(to_string(op), {total, call[0].slice(axes[0], {i, i + 1})});
   return total.reshape(call.result_type().shape);
+}
+
+/// Whether a recurrent loop would spend much of each run packing its weights, which unrolled steps do once.
+bool packs_too_much(const Call& call) {
+  const Shape shape = call.result_type().sizes();
+  return !call.node().op->name.ends_with("gradient") && shape[0] <= 16 && shape[0] * shape[1] < 128 &&
+         shape.back() >= 128;
 }
 
 /// Fills only the borders of a large result, instead of all of it first.
@@ -128,6 +135,7 @@ std::optional<Tensors> suit_to_kernels(const Call& call,
   const Node& node = call.node();
   if (std::optional<Tensors> fused = fuse_hamming_top_k(call)) return fused;
   if (std::optional<Tensors> sliding = rewrite_sliding(call, is_weight)) return sliding;
+  if (is_recurrent(node) && packs_too_much(call) && is_weight(call[1])) return node.op->decompose(call);
   if (node.is("pad")) return pad_by_borders(call);
   if (node.op->kind == OpKind::reduce) return unroll_reduction(call);
   if (node.is("quantized_matmul") && !call->has("packed_width") && call.dtype(0) != f64)

@@ -98,6 +98,22 @@ int64_t winograd_tile(const Stencil& stencil) {
   return 0;
 }
 
+/// Compares the shares of the lanes that do useful work, with pixels across them and with output channels.
+bool is_faster_planar(const Stencil& stencil) {
+  const auto filled = [](int64_t useful, int64_t all) {
+    return static_cast<double>(useful) / static_cast<double>(all);
+  };
+  const auto [height, width] = stencil.output;
+  const int64_t lanes = gemm().lanes, outputs = stencil.group_outputs,
+                depth = stencil.group_inputs * stencil.taps();
+  if (stencil.taps() == 1 && height * width >= 64) return true;
+  if (outputs % lanes == 0) return false;  // The next layer is then fastest with its channels last.
+  const int64_t run = (height - 1) * (width + (stencil.span(1) - 1) / stencil.strides[1]) + width;
+  // Unaligned taps slow the one, and transposing the result the other.
+  return 0.85 * filled(height * width, round_up(run, 4 * lanes)) >
+         filled(outputs, round_up(outputs, lanes)) * filled(depth, depth + 12);
+}
+
 std::optional<Tensor> convolve(Problem& problem, const Tensor& weight, bool is_fixed) {
   Stencil& stencil = problem.stencil;
   const int64_t outputs = stencil.group_outputs, pixels = stencil.output[0] * stencil.output[1];
@@ -115,7 +131,7 @@ std::optional<Tensor> convolve(Problem& problem, const Tensor& weight, bool is_f
   }
   const bool wastes_lanes = 5 * outputs < 4 * round_up(outputs, gemm().lanes);
   const bool is_planar = stencil.groups > 1 ? wastes_lanes || !problem.has_channels_last()
-                                            : wastes_lanes && !problem.has_channels_last();
+                                            : !problem.has_channels_last() && is_faster_planar(stencil);
   if (is_planar && (pixels >= 32 || outputs == 1) && stencil.fits_scratch())
     return problem.apply(Method::planar, weight);
 
@@ -163,9 +179,9 @@ Shape Stencil::space() const {
 }
 
 Method Stencil::nchw_method() const {
-  // Transposing costs less than padding and unaligned taps do, as long as it stays in the cache.
-  const int64_t pixels = input[0] * input[1] + output[0] * output[1], lanes = gemm().lanes;
-  const bool fits = pixels * 2 * lanes * int64_t{sizeof(float)} <= l2_bytes() / 2;
+  // Transposing costs less than unaligned taps do, as long as a band of rows stays in the cache.
+  const int64_t rows = std::min(least_band(), output[0]) * strides[0] + span(0), lanes = gemm().lanes;
+  const bool fits = rows <= l2_bytes() / 2 / (lanes * int64_t{sizeof(float)}) / padded_width();
   return 4 * groups >= 3 * round_up(groups, lanes) && fits ? Method::transposed : Method::planar;
 }
 

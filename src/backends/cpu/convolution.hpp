@@ -40,6 +40,11 @@ struct Stencil {
   Shape space() const;
   /// Whether the planar method's padded copy of a few rows is of a sensible size.
   bool fits_scratch() const;
+  int64_t padded_width() const {
+    return std::max(before[1] + input[1], (output[1] - 1) * strides[1] + span(1));
+  }
+  /// The fewest output rows that are worth the input rows which they share with their neighbours.
+  int64_t least_band() const { return 4 * ((span(0) - 1) / strides[0]) + 1; }
 
   static Stencil of(const Attributes& attributes);
   Attributes attributes() const;

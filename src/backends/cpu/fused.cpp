@@ -48,7 +48,7 @@ Tiling choose_tile(const Kernel& kernel, int64_t longest) {
     tiling.row_axis = last_kept;
   } else if (const int axis = transposed_axis(kernel); axis >= 0) {
     tiling.row_axis = axis;
-    widest = 64;
+    widest = std::max<int64_t>(2048 / kernel.shape[axis] / 64, 1) * 64;
     is_transposing = true;
   }
 

@@ -43,12 +43,23 @@ class PoolTask : public Task {
     int64_t batch = first;
     for (int axis = 2; axis >= 0; --axis)
       at[axis] = std::exchange(batch, batch / pool_.output[axis]) % pool_.output[axis];
-    for (int64_t row = first; row < end; ++row) {
-      int64_t count = 0;
-      for_taps(0, at[0], {0, 0}, [&](Line outer) {
-        for_taps(1, at[1], outer,
-                 [&](Line middle) { for_taps(2, at[2], middle, [&](Line line) { lines[count++] = line; }); });
-      });
+    const int64_t stride = pool_.strides[2], span = (pool_.kernel[2] - 1) * pool_.dilations[2] + 1;
+    const Line step = {static_cast<Index>(stride * pool_.input[3]),
+                       static_cast<Index>(pool_.local ? 0 : stride * pool_.index_weights[2])};
+    for (int64_t row = first, count = 0; row < end; ++row) {
+      const int64_t start = at[2] * stride - pool_.before[2];
+      if (row != first && start >= stride && start + span <= pool_.input[2]) {
+        // Neither this window nor the last meets the padding, so the same lines move along.
+        for (Line& line : std::span(lines, count))
+          line = {line.position + step.position, line.index + step.index};
+      } else {
+        count = 0;
+        for_taps(0, at[0], {0, 0}, [&](Line outer) {
+          for_taps(1, at[1], outer, [&](Line middle) {
+            for_taps(2, at[2], middle, [&](Line line) { lines[count++] = line; });
+          });
+        });
+      }
       body(row, batch, std::span<const Line>(lines, count));
       int axis = 2;
       for (; axis >= 0 && ++at[axis] == pool_.output[axis]; --axis) at[axis] = 0;
@@ -58,9 +69,16 @@ class PoolTask : public Task {
 
   /// Calls `body(line, first, coordinates, is_inside, indices)` for each tap of the windows from `column` on.
   /// `first` is the first lane's coordinate.
-  template <class Body>
+  template <bool is_still, class Body>
   HWY_INLINE void for_each_tap(std::span<const Line> lines, int64_t column, const Body& body) const {
     const auto narrow = [](int64_t value) { return static_cast<Index>(value); };
+    if constexpr (is_still) {
+      const WordVector coordinates = hn::Iota(Words(), 0) + splat_word(narrow(column));
+      const WordVector indices = coordinates * splat_word(pool_.local ? 0 : narrow(pool_.index_weights[3]));
+      for (const Line& line : lines)
+        body(line, narrow(column), coordinates, hn::FirstN(Words(), lanes), indices + splat_word(line.index));
+      return;
+    }
     const Index start = narrow(column * pool_.strides[3] - pool_.before[3]);
     const Index weight = narrow(pool_.index_weights[3]), dilation = narrow(pool_.dilations[3]),
                 taps = narrow(pool_.kernel[3]);
@@ -76,6 +94,11 @@ class PoolTask : public Task {
              start_indices + splat_word(line.index + tap * index_step));
       }
     }
+  }
+
+  /// Whether the windows do not slide along the lanes, as in NHWC.
+  bool has_still_lanes() const {
+    return pool_.kernel[3] == 1 && pool_.strides[3] == 1 && pool_.output[3] == pool_.input[3];
   }
 
   const CallStep& step_;
@@ -103,7 +126,9 @@ class MaxPoolTask final : public PoolTask {
   void run(const Frame& frame) const override {
     const int64_t tasks = std::min<int64_t>(rows_, int64_t{threads()} * 16);
     parallel_for(threads(), tasks, [&](int64_t task, int thread) {
-      pool_rows(frame, thread, rows_ * task / tasks, rows_ * (task + 1) / tasks);
+      const int64_t first = rows_ * task / tasks, end = rows_ * (task + 1) / tasks;
+      has_still_lanes() ? pool_rows<true>(frame, thread, first, end)
+                        : pool_rows<false>(frame, thread, first, end);
     });
   }
 
@@ -122,6 +147,7 @@ class MaxPoolTask final : public PoolTask {
     return load(elements);
   }
 
+  template <bool is_still>
   HWY_FLATTEN void pool_rows(const Frame& frame, int thread, int64_t first, int64_t end) const {
     const std::span x(frame.at<const float>(step_.inputs[0]), batches_ * batch_size_);
     float* values = frame.at<float>(step_.outputs[0]);
@@ -132,13 +158,15 @@ class MaxPoolTask final : public PoolTask {
            i += 16)
         prefetch(x.data() + batch * batch_size_ + lines.back().position + prefetch_distance + i);
       for (int64_t column = 0; column < width; column += lanes) {
+        const Partial partial(width - column);
         const auto read = [&](Line line, Index start) {
-          return load_strided(x, batch * batch_size_ + line.position + start, stride);
+          const int64_t position = batch * batch_size_ + line.position + start;
+          return is_still ? partial.load(x.data() + position) : load_strided(x, position, stride);
         };
         // Plain comparisons are right unless a window holds a NaN or nothing but -inf.
         Vector best = splat(-infinity), sum = splat(0);
         WordVector winner = splat_word(-1);
-        for_each_tap(
+        for_each_tap<is_still>(
             lines, column, [&](Line line, Index start, WordVector, auto is_inside, WordVector index) {
               const Vector value =
                   hn::IfThenElse(hn::RebindMask(Floats(), is_inside), read(line, start), splat(-infinity));
@@ -148,9 +176,9 @@ class MaxPoolTask final : public PoolTask {
             });
         const Mask is_doubtful =
             hn::Or(hn::IsNaN(sum), hn::RebindMask(Floats(), hn::Lt(winner, splat_word(0))));
-        if (HWY_UNLIKELY(!hn::AllFalse(Floats(), hn::And(is_doubtful, Partial(width - column).mask())))) {
+        if (HWY_UNLIKELY(!hn::AllFalse(Floats(), hn::And(is_doubtful, partial.mask())))) {
           winner = splat_word(-1);
-          for_each_tap(
+          for_each_tap<is_still>(
               lines, column, [&](Line line, Index start, WordVector, auto is_inside, WordVector index) {
                 const Vector value = read(line, start);
                 const Mask stays = hn::AndNot(hn::RebindMask(Floats(), hn::Lt(winner, splat_word(0))),
@@ -161,7 +189,6 @@ class MaxPoolTask final : public PoolTask {
               });
         }
         const int64_t at = row * width + column;
-        const Partial partial(width - column);
         if (values != nullptr) partial.store(best, values + at);
         if (indices.buffer < 0) continue;
         if (indices.dtype == i32)
@@ -195,13 +222,19 @@ class MaxPoolGradientTask final : public PoolTask {
         !pool_.local && std::count(pool_.index_weights.begin(), pool_.index_weights.end(), 0) == axis + 1;
     if (step.check < 0 && are_positions && pool_.kernel[3] > 1 && batches_ * batch_size_ / slabs_ <= span)
       position_span_ = span;
+    is_partition_ = has_still_lanes();
+    for (int outer = 0; outer < 3; ++outer) {
+      is_partition_ &= pool_.kernel[outer] == pool_.strides[outer] && pool_.dilations[outer] == 1 &&
+                       pool_.output[outer] * pool_.strides[outer] >= pool_.before[outer] + pool_.input[outer];
+    }
   }
 
   void run(const Frame& frame) const override {
     const int64_t tasks = std::min<int64_t>(slabs_, int64_t{threads()} * 16);
     parallel_for(threads(), tasks, [&](int64_t task, int thread) {
       for (int64_t slab = slabs_ * task / tasks; slab < slabs_ * (task + 1) / tasks; ++slab)
-        scatter_slab(frame, thread, slab);
+        has_still_lanes() ? scatter_slab<true>(frame, thread, slab)
+                          : scatter_slab<false>(frame, thread, slab);
     });
   }
 
@@ -220,12 +253,14 @@ class MaxPoolGradientTask final : public PoolTask {
     return hn::LoadU(Words(), narrow);
   }
 
+  template <bool is_still>
   HWY_FLATTEN void scatter_slab(const Frame& frame, int thread, int64_t slab) const {
     const float* gradient = frame.at<const float>(step_.inputs[0]);
     float* result = frame.at<float>(step_.outputs[0]);
     const int64_t slab_size = batches_ * batch_size_ / slabs_, slab_rows = rows_ / slabs_,
                   width = pool_.output[3];
-    std::fill_n(result + slab * slab_size, slab_size, 0.0F);
+    const bool is_partition = is_still && is_partition_;
+    if (!is_partition) std::fill_n(result + slab * slab_size, slab_size, 0.0F);
     if (position_span_ != 0) {
       float* sums = result + slab * slab_size / position_span_ * position_span_;
       const auto add_at = [&](const auto* positions) {
@@ -236,7 +271,7 @@ class MaxPoolGradientTask final : public PoolTask {
       return indices.dtype == i32 ? add_at(frame.at<const Index>(indices))
                                   : add_at(frame.at<const int64_t>(indices));
     }
-    const bool has_still_lanes = pool_.kernel[3] == 1 && pool_.strides[3] == 1 && pool_.before[3] == 0;
+
     for_rows(frame, thread, slab * slab_rows, (slab + 1) * slab_rows,
              [&](int64_t row, int64_t batch, std::span<const Line> lines) {
                float* sums = result + batch * batch_size_;
@@ -244,23 +279,23 @@ class MaxPoolGradientTask final : public PoolTask {
                  const int64_t at = row * width + column, count = std::min<int64_t>(width - column, lanes);
                  const Partial partial(count);
                  const WordVector wanted = load_indices(frame, at, count);
+                 const Vector arriving = partial.load(gradient + at);
                  WordVector found = splat_word(-1);
-                 for_each_tap(
+                 for_each_tap<is_still>(
                      lines, column,
                      [&](Line line, Index start, WordVector coordinates, auto is_inside, WordVector index) {
                        const auto hits = hn::And(is_inside, hn::Eq(index, wanted));
                        found = hn::IfThenElse(hits, coordinates + splat_word(line.position), found);
-                       if (!has_still_lanes) return;
+                       if (!is_still) return;
                        float* to = sums + line.position + start;
-                       partial.store(partial.load(to) + hn::IfThenElseZero(hn::RebindMask(Floats(), hits),
-                                                                           partial.load(gradient + at)),
-                                     to);
+                       const Vector share = hn::IfThenElseZero(hn::RebindMask(Floats(), hits), arriving);
+                       partial.store((is_partition ? splat(0) : partial.load(to)) + share, to);
                      });
                  const auto missed =
                      hn::And(hn::Lt(found, splat_word(0)), hn::RebindMask(Words(), partial.mask()));
                  if (HWY_UNLIKELY(!hn::AllFalse(Words(), missed)))
                    return report(frame, at + hn::FindFirstTrue(Words(), missed));
-                 if (has_still_lanes) continue;
+                 if (is_still) continue;
                  Index positions[lanes];
                  hn::StoreU(found, Words(), positions);
                  for (int64_t i = 0; i < count; ++i) sums[positions[i]] += gradient[at + i];
@@ -277,6 +312,8 @@ class MaxPoolGradientTask final : public PoolTask {
   int64_t slabs_;
   /// If indices can be trusted, and are positions within stretches of the input: the length of those.
   int64_t position_span_ = 0;
+  /// Whether each element of the input is in exactly one window, so that it is written once.
+  bool is_partition_ = false;
 };
 
 std::unique_ptr<Task> make_vector_pool(const CallStep& step, int threads) {

@@ -104,18 +104,22 @@ HWY_INLINE void transpose([[maybe_unused]] Vector* rows) {
 #endif
 }
 
-/// Lane `i` of the result is the sum of the lanes of `rows[i]`, which are overwritten.
-HWY_INLINE Vector sums_of_lanes(Vector* rows) {
+/// Lane `i` of the result combines the lanes of `rows[i]`, which are overwritten.
+template <class Combine>
+HWY_INLINE Vector fold_lanes(Vector* rows, [[maybe_unused]] const Combine& combine) {
 #if HWY_TARGET != HWY_SCALAR
-  unrolled<std::countr_zero(unsigned{lanes})>([&](int level) {
-    unrolled<lanes / 2>([&](int64_t i) {
+  unrolled<std::countr_zero(unsigned{lanes})>([&](int level) __attribute__((always_inline)) {
+    unrolled<lanes / 2>([&](int64_t i) __attribute__((always_inline)) {
       if (i >= lanes / 2 >> level) return;
-      rows[i] = hn::ConcatEven(Floats(), rows[2 * i + 1], rows[2 * i]) +
-                hn::ConcatOdd(Floats(), rows[2 * i + 1], rows[2 * i]);
+      rows[i] = combine(hn::ConcatEven(Floats(), rows[2 * i + 1], rows[2 * i]),
+                        hn::ConcatOdd(Floats(), rows[2 * i + 1], rows[2 * i]));
     });
   });
 #endif
   return rows[0];
+}
+HWY_INLINE Vector sums_of_lanes(Vector* rows) {
+  return fold_lanes(rows, [](Vector a, Vector b) { return a + b; });
 }
 
 /// `a > b ? a : b` and `a < b ? a : b`: a NaN in `b` comes through, and one in `a` does not.

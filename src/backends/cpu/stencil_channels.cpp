@@ -133,49 +133,122 @@ class ChannelsLastTask final : public StencilTask {
   int64_t stretch_;
 };
 
-/// An item is some planes of one image, which are transposed, folded and transposed back within the cache.
+/// An item is a band of output rows in a vector's worth of planes. Their input is transposed into a padded
+/// image, so that all windows are alike, and the sums are transposed back as they leave the registers.
 class TransposedTask final : public StencilTask {
  public:
   TransposedTask(const Stencil& stencil, const ContractionStep& step, int threads)
-      : StencilTask(stencil, step, threads),
-        inputs_(element_count(stencil.input)),
-        outputs_(element_count(stencil.output)) {
-    const bool has_room = (inputs_ + outputs_) * 4 * lanes * int64_t{sizeof(float)} <= l1_bytes();
-    planes_ = (has_room && stencil.images * stencil.groups >= 8 * int64_t{lanes} * this->threads() ? 4 : 2) *
-              int64_t{lanes};
-    items_ = stencil.images * ceil_div(stencil.groups, planes_);
-    turned_ = reserve_for_each_thread((inputs_ + outputs_) * planes_ * sizeof(float));
-    prepare_epilogue({planes_, outputs_});
+      : StencilTask(stencil, step, threads), pitch_(stencil.padded_width()) {
+    const auto [height, width] = stencil.output;
+    const int64_t blocks = stencil.images * ceil_div(stencil.groups, lanes);
+    const int64_t fitting = l1_bytes() / int64_t{sizeof(Vector)} / (pitch_ * stencil.strides[0]);
+    const int64_t tallest = std::max(fitting, stencil.least_band());
+    band_ = ceil_div(height, round_up(ceil_div(height, tallest), ceil_div(this->threads(), blocks)));
+    bands_ = ceil_div(height, band_);
+    items_ = blocks * bands_;
+    rows_ = (band_ - 1) * stencil.strides[0] + stencil.span(0);
+
+    const auto table = [&](const Stencil::Pair& shape, const Stencil::Pair& steps) {
+      return offsets_of({{shape[0], shape[1]}, {steps[0] * pitch_ * lanes, steps[1] * lanes}});
+    };
+    pixels_ = table({rows_, stencil.input[1]}, {1, 1});
+    taps_ = table(stencil.kernel, stencil.dilations);
+    windows_ = table({band_, width}, stencil.strides);
+    windows_.resize(round_up(band_ * width, together));
+    image_scratch_ = reserve_for_each_thread(rows_ * pitch_ * sizeof(Vector));
+    prepare_epilogue({lanes, band_ * width});
   }
 
  private:
-  void run_items(const Frame& frame, int thread, Epilogue::Run& epilogue, int64_t first,
-                 int64_t end) const override {
-    const auto view = [](const float* data, int64_t row_stride, int64_t column_stride) {
-      return TileView{reinterpret_cast<std::byte*>(const_cast<float*>(data)), row_stride, column_stride};
-    };
-    auto* image = thread_scratch<float>(frame, thread, turned_);
-    float* folded = image + inputs_ * planes_;
-    const int64_t blocks = ceil_div(stencil_.groups, planes_), width = stencil_.output[1];
-    for (int64_t item = first; item < end; ++item) {
-      const Epilogue::Index index = {item / blocks, item % blocks * planes_, 0};
-      const int64_t count = std::min(planes_, stencil_.groups - index[1]);
-      const float* planes = frame.start_of(step_.a) + (index[0] * stencil_.groups + index[1]) * inputs_;
-      transpose_({inputs_, count}, std::array{view(image, planes_, 1), view(planes, 1, inputs_)}.data());
-      for (int64_t y = 0; y < stencil_.output[0]; ++y)
-        folder_.fold_row({image, frame.start_of(step_.b) + index[1], count, planes_, planes_}, y, 0, width,
-                         folded + y * width * planes_);
-      float* sums = sums_at(frame, thread, index);
-      transpose_({count, outputs_}, std::array{view(sums, sum_stride_, 1), view(folded, 1, planes_)}.data());
-      epilogue.aim(index);
-      epilogue.finish(sums, {count, outputs_});
+  /// Windows that are folded at once, and those that are then transposed at once.
+  static constexpr int streams = 8, together = std::max(streams, lanes);
+
+  /// The padding at the sides is there already.
+  HWY_FLATTEN void stage(const float* planes, int64_t count, int64_t first_row, float* image) const {
+    const auto [height, width] = stencil_.input;
+    const auto [top, bottom] = steps_inside(first_row, 1, rows_, height);
+    const int64_t row_size = pitch_ * lanes, pixels = (bottom - top) * width;
+    if (bands_ > 1) {
+      std::fill_n(image, top * row_size, neutral(stencil_.fold));
+      std::fill(image + bottom * row_size, image + rows_ * row_size, neutral(stencil_.fold));
+    }
+    planes += (first_row + top) * width;
+    image += top * row_size + stencil_.before[1] * lanes;
+    for (int64_t at = 0; at < pixels; at += lanes) {
+      const Partial wanted(pixels - at);
+      Vector square[lanes];
+      unrolled<lanes>(
+          [&](int64_t i) { square[i] = wanted.load(planes + std::min(i, count - 1) * height * width + at); });
+      transpose(square);
+      unrolled<lanes>([&](int i) {
+        if (at + i < pixels) store(square[i], image + pixels_[at + i]);
+      });
     }
   }
 
-  WindowFolder folder_{stencil_};
-  TileLoop transpose_ = transposing_copy();
-  int64_t inputs_, outputs_, planes_ = 0;
-  std::size_t turned_ = 0;
+  template <Fold fold>
+  HWY_INLINE void fold_windows(const float* image, const int64_t* windows, const float* weights,
+                               const Partial& planes, Vector* folded) const {
+    const float* corners[streams];
+    Vector totals[streams];
+    unrolled<streams>([&](int i) { corners[i] = image + windows[i], totals[i] = splat(neutral(fold)); });
+    const int64_t stride = stencil_.groups;
+    for (const int64_t tap : taps_) {
+      unrolled<streams>([&](int i) {
+        totals[i] = fold_in<fold>(totals[i], load(corners[i] + tap), [&] { return planes.load(weights); });
+      });
+      if (fold == Fold::weighted) weights += stride;
+    }
+    unrolled<streams>([&](int i) { folded[i] = totals[i]; });
+  }
+
+  template <Fold fold>
+  HWY_FLATTEN void fold_band(const float* image, const float* weights, TileShape shape, float* sums) const {
+    const Partial planes(shape.rows);
+    const int64_t stride = sum_stride_;
+    for (int64_t at = 0; at < shape.columns; at += together) {
+      Vector folded[together];
+      unrolled<together / streams>([&](int64_t i) {
+        fold_windows<fold>(image, &windows_[at + i * streams], weights, planes, folded + i * streams);
+      });
+      unrolled<together / lanes>([&](int64_t square) {
+        const int64_t first = at + square * lanes;
+        const Partial wanted(std::max<int64_t>(shape.columns - first, 0));
+        transpose(folded + square * lanes);
+        unrolled<lanes>([&](int i) {
+          if (i < shape.rows) wanted.store(folded[square * lanes + i], sums + i * stride + first);
+        });
+      });
+    }
+  }
+
+  void run_items(const Frame& frame, int thread, Epilogue::Run& epilogue, int64_t first,
+                 int64_t end) const override {
+    const auto folder = stencil_.fold == Fold::weighted ? &TransposedTask::fold_band<Fold::weighted>
+                        : stencil_.fold == Fold::sum    ? &TransposedTask::fold_band<Fold::sum>
+                                                        : &TransposedTask::fold_band<Fold::maximum>;
+    auto* image = thread_scratch<float>(frame, thread, image_scratch_);
+    std::fill_n(image, rows_ * pitch_ * lanes, neutral(stencil_.fold));
+    const auto [height, width] = stencil_.output;
+    const int64_t blocks = ceil_div(stencil_.groups, lanes), plane_size = element_count(stencil_.input);
+    for (int64_t item = first; item < end; ++item) {
+      const int64_t block = item / bands_, top = item % bands_ * band_;
+      const Epilogue::Index index = {block / blocks, block % blocks * lanes, top * width};
+      const TileShape shape = {std::min<int64_t>(lanes, stencil_.groups - index[1]),
+                               std::min(band_, height - top) * width};
+      stage(frame.start_of(step_.a) + (index[0] * stencil_.groups + index[1]) * plane_size, shape.rows,
+            top * stencil_.strides[0] - stencil_.before[0], image);
+      float* sums = sums_at(frame, thread, index);
+      (this->*folder)(image, frame.start_of(step_.b) + index[1], shape, sums);
+      epilogue.aim(index);
+      epilogue.finish(sums, shape);
+    }
+  }
+
+  int64_t pitch_, band_ = 0, bands_ = 0, rows_ = 0;
+  /// Offsets in the padded image: of the input's pixels, of the windows, and of the taps in a window.
+  Ints pixels_, windows_, taps_;
+  std::size_t image_scratch_ = 0;
 };
 
 std::unique_ptr<Task> make_vector_channels(const Stencil& stencil, const ContractionStep& step, int threads) {

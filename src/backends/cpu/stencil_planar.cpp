@@ -78,7 +78,7 @@ class PlanarTask final : public StencilTask {
     const int64_t room =
         (stencil.group_inputs == 1 ? l1_bytes() / 3 : l2_bytes() / 4) / int64_t{sizeof(float)};
     const int64_t shares = ceil_div(this->threads(), stencil.images * stencil.groups);
-    const int64_t tallest = std::max(room / (planes * pitch_), 4 * halo(0) + 1);
+    const int64_t tallest = std::max(room / (planes * pitch_), stencil.least_band());
     band_ = ceil_div(height, round_up(ceil_div(height, tallest), shares));
     bands_ = ceil_div(height, band_);
     plane_size_ = (band_ + halo(0)) * pitch_;

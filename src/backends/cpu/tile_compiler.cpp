@@ -171,7 +171,7 @@ class TileCompiler {
     const auto crosses = [](const TileOperand& a, const TileOperand& b) {
       return a.column_stride == 1 && b.row_stride == 1 && b.column_stride > 1;
     };
-    if (from_type == to_type && size_of(to_type) == 4 && tiling_.shape.rows >= 8 &&
+    if (from_type == to_type && size_of(to_type) == 4 && tiling_.shape.rows >= 3 &&
         (crosses(from, to) || crosses(to, from))) {
       return {.loop = transposing_copy(), .operands = {to, from}};
     }

@@ -60,8 +60,35 @@ HWY_INLINE void fold_streams(Vector* running, const Vector* next) {
   unrolled<streams>([&](int k) { running[k] = combine<op>(running[k], next[k]); });
 }
 
+/// Goes along several rows together, and then one tree serves a vector of them.
+template <ScalarOp op>
+HWY_FLATTEN void reduce_short_rows(TileShape shape, const TileView* views) {
+  constexpr int together = std::min(lanes, 4);
+  const int64_t whole = shape.columns - shape.columns % lanes;
+  const Partial tail(shape.columns - whole);
+  for (int64_t first = 0; first < shape.rows; first += lanes) {
+    Vector rows[lanes];
+    for (int64_t row = 0; row < lanes; row += together) {
+      const float* x[together];
+      Vector totals[together];
+      unrolled<together>([&](int k) {
+        x[k] = &views[1].at<float>(std::min(first + row + k, shape.rows - 1), 0);
+        totals[k] = hn::IfThenElse(tail.mask(), tail.load(x[k] + whole), splat(identity<op>));
+      });
+      for (int64_t i = 0; i < whole && first + row < shape.rows; i += lanes)
+        unrolled<together>([&](int k) { totals[k] = combine<op>(totals[k], load(x[k] + i)); });
+      unrolled<together>([&](int k) { rows[row + k] = totals[k]; });
+    }
+    const Partial partial(shape.rows - first);
+    float* results = &views[0].at<float>(first, 0);
+    const Vector folded = fold_lanes(rows, [](Vector a, Vector b) { return combine<op>(a, b); });
+    partial.store(combine<op>(partial.load(results), folded), results);
+  }
+}
+
 template <ScalarOp op>
 HWY_FLATTEN void reduce_across(TileShape shape, const TileView* views) {
+  if (shape.columns < 256 && shape.rows > lanes / 4) return reduce_short_rows<op>(shape, views);
   const int64_t whole = shape.columns - shape.columns % lanes;
   const Partial tail(shape.columns - whole);
   for (int64_t row = 0; row < shape.rows; ++row) {
@@ -120,14 +147,16 @@ HWY_FLATTEN void reduce_down(TileShape shape, const TileView* views) {
   for (int64_t column = 0; column < shape.columns; column += lanes) {
     const Partial partial(shape.columns - column);
     const float* first = &x.at<float>(0, column);
-    Vector even = partial.load(first);
-    Vector odd = splat(identity<op>);
-    for (int64_t row = 1; row < shape.rows; row += 2) {
-      odd = combine<op>(odd, partial.load(first + row * x.row_stride));
-      if (row + 1 < shape.rows) even = combine<op>(even, partial.load(first + (row + 1) * x.row_stride));
-    }
+    Vector running[4] = {splat(identity<op>), splat(identity<op>), splat(identity<op>), splat(identity<op>)};
+    int64_t row = 0;
+    for (; row + 4 <= shape.rows; row += 4)
+      unrolled<4>([&](int k) {
+        running[k] = combine<op>(running[k], partial.load(first + (row + k) * x.row_stride));
+      });
+    Vector total = combine<op>(combine<op>(running[0], running[1]), combine<op>(running[2], running[3]));
+    for (; row < shape.rows; ++row) total = combine<op>(total, partial.load(first + row * x.row_stride));
     float* result = &views[0].at<float>(0, column);
-    partial.store(combine<op>(partial.load(result), combine<op>(even, odd)), result);
+    partial.store(combine<op>(partial.load(result), total), result);
   }
 }
 
