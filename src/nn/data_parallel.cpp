@@ -4,8 +4,10 @@
 #include "plait/ops/elementwise.hpp"
 #include "plait/ops/shapes.hpp"
 
-namespace plait::optim {
+namespace plait::detail {
 namespace {
+
+using optim::working_type;
 
 /// Enough to make a message's latency small beside its transfer, and little enough that the last one, which
 /// nothing overlaps, is short.
@@ -63,4 +65,4 @@ std::vector<Tensor> average_over_ranks(const std::vector<Tensor>& parameters, st
   return gradients;
 }
 
-}  // namespace plait::optim
+}  // namespace plait::detail

@@ -101,7 +101,7 @@ std::vector<Tensor> prepare(OptimizerState& state, const std::vector<Tensor>& pa
   };
   for (std::size_t index = 0; index < gradients.size(); ++index)
     gradients[index] = gradients[index].to(working_type(parameters[index]));
-  if (options.data_parallel) gradients = average_over_ranks(parameters, gradients);
+  if (options.data_parallel) gradients = detail::average_over_ranks(parameters, gradients);
   if (options.loss_scale) multiply_by(1 / state.scale);
   if (!options.loss_scale && !options.max_gradient_norm) return gradients;
   const Tensor norm = joint_norm(gradients);
@@ -166,7 +166,7 @@ std::vector<Tensor> Optimizer::apply_gradients(const std::vector<Tensor>& parame
   }
 
   const NameScope names = enter(*state_, parameters.front().graph(), site);
-  if (state_->options.data_parallel) broadcast_now(parameters);
+  if (state_->options.data_parallel) detail::broadcast_now(parameters);
   std::vector<Tensor> writes =
       step(parameters, prepare(*state_, parameters, gradients), state_->rate_variable);
   if (state_->options.loss_scale) append(writes, adapt_scale(*state_));

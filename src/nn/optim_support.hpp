@@ -28,9 +28,13 @@ inline void append(std::vector<Tensor>& list, const std::vector<Tensor>& more) {
   list.insert(list.end(), more.begin(), more.end());
 }
 
+}  // namespace plait::optim
+
+namespace plait::detail {
+
 /// Gives every rank the values of rank 0, now.
 void broadcast_now(const std::vector<Tensor>& variables);
 /// The mean of each gradient over the ranks.
 std::vector<Tensor> average_over_ranks(const std::vector<Tensor>& parameters, std::vector<Tensor> gradients);
 
-}  // namespace plait::optim
+}  // namespace plait::detail
