@@ -90,10 +90,6 @@ endif()
 
 if(PLAIT_BUILD_TESTS)
   add_subdirectory(tests/cpp)
-  # A program outside the build has no sanitizer's runtime to link with.
-  if(PLAIT_INSTALL AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize" AND NOT CMAKE_CROSSCOMPILING)
-    add_subdirectory(tests/install)
-  endif()
 endif()
 
 if(PLAIT_BUILD_PYTHON)

@@ -6,14 +6,16 @@ import pytest
 
 # Last on the path, so that PYTHONPATH or an installed package wins.
 sys.path.append(str(Path(__file__).parents[2] / "build/release/python"))
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "public_api")
 
 DEVICES = os.environ.get("PLAIT_TEST_DEVICES", "reference,cpu,cuda").split(",")
+OPTIONAL = ("peers", "models", "install")
 
 
 def pytest_addoption(parser):
     parser.addoption("--peers", action="store_true", help="also compare with PyTorch")
     parser.addoption("--models", action="store_true", help="also download and check published models")
+    parser.addoption("--install", action="store_true", help="also build and install Plait in every way")
     parser.addoption("--random-weights", action="store_true", help="with --models: download nothing")
 
 
@@ -27,7 +29,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
-        if any(item.get_closest_marker(name) and not config.getoption(name) for name in ("peers", "models")):
+        if any(item.get_closest_marker(name) and not config.getoption(name) for name in OPTIONAL):
             return False
         return all(mark.args[0] in DEVICES for mark in item.iter_markers("only_on"))
 
