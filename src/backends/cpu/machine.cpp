@@ -11,6 +11,8 @@
 namespace plait::detail::cpu {
 namespace {
 
+static_assert(!HWY_ARCH_ARM_A64 || (HWY_STATIC_TARGET & HWY_BASELINE_NEON) != 0, "the kernels must use NEON");
+
 InstructionSet detect() {
   using enum InstructionSet;
   const std::int64_t supported = hwy::SupportedTargets();

@@ -55,7 +55,8 @@ HWY_FLATTEN void sine_tile(TileShape shape, const TileView* views) {
 }
 
 TileLoop trigonometry_for(ScalarOp op) {
-  constexpr bool has_fma = HWY_ARCH_ARM_A64 ? HWY_TARGET == HWY_NEON : HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2;
+  constexpr bool has_fma =
+      HWY_ARCH_ARM_A64 ? (HWY_TARGET & HWY_BASELINE_NEON) != 0 : HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2;
   return !has_fma              ? nullptr
          : op == ScalarOp::sin ? sine_tile<0>
          : op == ScalarOp::cos ? sine_tile<1>
