@@ -44,7 +44,8 @@ def plait(row: Row, data: Data, threads: int, mode: str) -> Loader:
 
     def load() -> Callable[[], list[Any]]:
         model = plait.onnx.load(onnx_file(row), precision=None if row.dtype == "float32" else row.dtype)
-        executable = plait.compile(model.outputs, device=row.device, threads=threads)
+        # For a GPU, both engines compile their kernels on every core.
+        executable = plait.compile(model.outputs, device=row.device, threads=threads * (row.device == "cpu"))
         return lambda: [np.asarray(array) for array in executable.run(data)]
 
     return load

@@ -47,6 +47,11 @@ def reduce(d: Dice) -> Row:
     )
 
 
+def cumulative_sum(d: Dice) -> Row:
+    length = d.size(64, 16_000_000)
+    return operation("cumulative_sum", {"x": (max(1, d.size(200_000, 16_000_000) // length), length)})
+
+
 def conv_training(d: Dice) -> Row:
     return replace(conv(d), with_gradients=True)
 
