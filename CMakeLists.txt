@@ -90,6 +90,7 @@ endif()
 
 if(PLAIT_BUILD_TESTS)
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/embedding)
 endif()
 
 if(PLAIT_BUILD_PYTHON)

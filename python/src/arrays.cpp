@@ -47,6 +47,12 @@ void bind_devices(nb::module_& scope) {
       .def_prop_ro("name", &Device::name, "The full name, such as 'cuda:0'.")
       .def_prop_ro("description", &Device::description, "The hardware, for people.")
       .def_prop_ro("is_host", &Device::is_host, "Whether this process can read the device's memory directly.")
+      .def_prop_ro("memory_used", &Device::memory_used,
+                   "The bytes that this process's arrays, variables, weights and working memory take on it.")
+      .def_prop_ro("memory_limit", &Device::memory_limit)
+      .def("set_memory_limit", &Device::set_memory_limit, "bytes"_a.none(), Released(),
+           "What would take `memory_used` past `bytes` raises `OutOfMemoryError`. None lifts the limit.")
+      .def("trim_memory", &Device::trim_memory, Released(), "Gives the system what is kept only for speed.")
       .def("__eq__",
            [](const Device& device, nb::handle other) {
              const bool is_device = nb::isinstance(other, nb::type<Device>());

@@ -2,15 +2,11 @@
 
 namespace plait::python {
 
-nb::object store(const Error& error) { return nb::module_::import_("plait").attr("Error")(error.what()); }
-
 nb::object store(const std::function<void()>& task) {
   // The task may hold the last handle to an executable, and so to its threads.
-  const std::shared_ptr<std::function<void()>> shared(new std::function<void()>(task), [](const auto* last) {
-    const nb::gil_scoped_release released;
-    delete last;
-  });
-  return nb::cpp_function([shared] { (*shared)(); }, nb::call_guard<nb::gil_scoped_release>());
+  const std::shared_ptr<std::function<void()>> shared(
+      new std::function<void()>(task), [](const auto* last) { destroy_patiently([&] { delete last; }); });
+  return nb::cpp_function([shared] { (*shared)(); }, nb::call_guard<Interruptible>());
 }
 
 void call_handler(const std::function<void()>& call) {

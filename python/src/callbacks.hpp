@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "conversions.hpp"
+#include "interrupts.hpp"
 
 // Python callables as the library's `std::function`s, and the handles that own threads which call them.
 namespace plait::python {
@@ -59,11 +60,10 @@ struct type_caster<std::function<Result(Arguments...)>>
 };
 
 // Dropping one of these may join a thread that is waiting for the GIL to call a handler.
-#define PLAIT_DESTROY_WITHOUT_GIL(Type)                          \
-  template <>                                                    \
-  inline void wrap_destruct<plait::Type>(void* value) noexcept { \
-    const gil_scoped_release released;                           \
-    std::destroy_at(static_cast<plait::Type*>(value));           \
+#define PLAIT_DESTROY_WITHOUT_GIL(Type)                                                           \
+  template <>                                                                                     \
+  inline void wrap_destruct<plait::Type>(void* value) noexcept {                                  \
+    plait::python::destroy_patiently([&] { std::destroy_at(static_cast<plait::Type*>(value)); }); \
   }
 
 PLAIT_DESTROY_WITHOUT_GIL(Executable)

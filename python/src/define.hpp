@@ -12,7 +12,7 @@ namespace plait::python {
 
 using namespace nb::literals;
 
-using Released = nb::call_guard<nb::gil_scoped_release>;
+using Released = nb::call_guard<Interruptible>;
 
 /// A field of an option struct. Its default is the struct's own, unless one is given for Python to show.
 template <class Options, class Field, class Default = std::nullptr_t>
@@ -137,6 +137,7 @@ void define_enum(nb::module_& scope, const char* name, const char* doc,
 }
 
 // The parts of the module.
+void bind_errors(nb::module_& scope);
 void bind_arrays(nb::module_& scope);
 void bind_graphs(nb::module_& scope);
 void bind_tensor_methods(nb::module_& scope, nb::class_<Tensor>& tensor);

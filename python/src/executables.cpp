@@ -42,13 +42,13 @@ void bind_plans(nb::module_& scope) {
 Outputs run(const Executable& executable, const OptionalArrays& feeds, const OptionalArrays& outputs) {
   const NamedArrays inputs = to_feeds(executable, feeds);
   const OutputArrays results = to_outputs(outputs);
-  return without_gil([&] { return executable.run(inputs, results); });
+  return without_gil<Interruptible>([&] { return executable.run(inputs, results); });
 }
 
 Binding bind(const Executable& executable, const OptionalArrays& inputs, const OptionalArrays& outputs,
              const OptionalArrays& variables) {
   const BindOptions options{to_bound(inputs), to_outputs(outputs), to_bound(variables)};
-  return without_gil([&] { return executable.bind(options); });
+  return without_gil<Interruptible>([&] { return executable.bind(options); });
 }
 
 }  // namespace
@@ -77,7 +77,7 @@ void bind_executables(nb::module_& scope) {
   bind_files(scope, executable);
 
   using Options = CompileOptions;
-  define<nb::gil_scoped_release>(
+  define<Interruptible>(
       scope, "compile", &compile, "An executable that computes `outputs` and performs `updates`.",
       std::tuple(Keyword{"updates", &Options::updates}, Keyword{"device", &Options::device, "cpu"},
                  Keyword{"threads", &Options::threads}, Keyword{"training", &Options::training},

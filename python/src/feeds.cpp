@@ -15,7 +15,7 @@ Map convert_entries(const OptionalArrays& arrays, const Convert& convert) {
       if (!loaded) throw Error("expected a name as the key, got " + class_name(key));
       result.emplace(*loaded, convert(*loaded, value));
     } catch (const Error& error) {
-      throw Error(std::string(nb::repr(key).c_str()) + ": " + error.what());
+      throw Error(std::string(nb::repr(key).c_str()) + ": " + error.what(), error.kind());
     }
   }
   return result;

@@ -7,30 +7,30 @@ namespace plait::python {
 namespace {
 
 void bind_formats(nb::module_& scope, nb::class_<Executable>& executable) {
-  using Unlocked = nb::gil_scoped_release;
   scope.def("load_npy", &load_npy, "path"_a, Released(), "Reads NumPy's format into a new array.");
-  define<Unlocked>(scope, "save_npy", &save_npy, "Writes NumPy's format, which has no bfloat16.", "path"_a,
-                   "array"_a);
+  define<Interruptible>(scope, "save_npy", &save_npy, "Writes NumPy's format, which has no bfloat16.",
+                        "path"_a, "array"_a);
   scope.def("load_safetensors", &load_safetensors, "path"_a, Released(),
             "Read-only arrays in the mapped file, which must not be changed in place while they live.");
   scope.def("load_safetensors_metadata", &load_safetensors_metadata, "path"_a, Released());
-  define<Unlocked>(scope, "save_safetensors", &save_safetensors, "Writes arrays by name.",
-                   std::tuple(Keyword{"metadata", &SafetensorsOptions::metadata}), "path"_a, "arrays"_a);
+  define<Interruptible>(scope, "save_safetensors", &save_safetensors, "Writes arrays by name.",
+                        std::tuple(Keyword{"metadata", &SafetensorsOptions::metadata}), "path"_a, "arrays"_a);
 
   executable.def("save", &Executable::save, "path"_a, Released(),
                  "Writes a .plait file with this as its entry point \"main\".");
-  define<Unlocked>(scope, "save", &plait::save, "Writes a .plait file with several executables of one graph.",
-                   "path"_a, "entry_points"_a);
+  define<Interruptible>(scope, "save", &plait::save,
+                        "Writes a .plait file with several executables of one graph.", "path"_a,
+                        "entry_points"_a);
   using Options = LoadOptions;
   const std::tuple keywords(
       Keyword{"device", &Options::device, "cpu"}, Keyword{"threads", &Options::threads},
       Keyword{"deterministic", &Options::deterministic}, Keyword{"allow_tf32", &Options::allow_tf32},
       Keyword{"max_plans", &Options::max_plans}, Keyword{"entry_point", &Options::entry_point});
-  define<Unlocked>(scope, "load", &plait::load, "Compiles one entry point of a .plait file.", keywords,
-                   "path"_a);
-  define<Unlocked>(scope, "load_all", &load_all,
-                   "Compiles every entry point of a .plait file, over the same variables.", keywords,
-                   "path"_a);
+  define<Interruptible>(scope, "load", &plait::load, "Compiles one entry point of a .plait file.", keywords,
+                        "path"_a);
+  define<Interruptible>(scope, "load_all", &load_all,
+                        "Compiles every entry point of a .plait file, over the same variables.", keywords,
+                        "path"_a);
 }
 
 void bind_diagnostics(nb::module_& scope) {
@@ -47,7 +47,7 @@ void bind_diagnostics(nb::module_& scope) {
       "profile",
       [](const Executable& executable, const OptionalArrays& feeds, int runs) {
         const NamedArrays inputs = to_feeds(executable, feeds);
-        return without_gil([&] { return profile(executable, inputs, {runs}); });
+        return without_gil<Interruptible>([&] { return profile(executable, inputs, {runs}); });
       },
       "executable"_a, "feeds"_a = nb::none(), nb::kw_only(), "runs"_a = ProfileOptions().runs,
       "Runs the executable, updates included, and times each step.");
@@ -64,7 +64,8 @@ void bind_diagnostics(nb::module_& scope) {
       "compare_with_reference",
       [](const Executable& executable, const OptionalArrays& feeds, std::optional<double> tolerance) {
         const NamedArrays inputs = to_feeds(executable, feeds);
-        return without_gil([&] { return compare_with_reference(executable, inputs, {tolerance}); });
+        return without_gil<Interruptible>(
+            [&] { return compare_with_reference(executable, inputs, {tolerance}); });
       },
       "executable"_a, "feeds"_a = nb::none(), nb::kw_only(), "tolerance"_a = nb::none(),
       "None if the results agree with the reference back end, else the node where they part.");

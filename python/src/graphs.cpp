@@ -62,13 +62,12 @@ void bind_tensor(nb::class_<Tensor>& tensor) {
       .def("__array__", [](const Tensor& self, const nb::args&, const nb::kwargs&) { fail_for_value(self); });
   // Makes NumPy leave `array * tensor` to our reflected operators.
   tensor.attr("__array_ufunc__") = nb::none();
-  define<nb::gil_scoped_release>(tensor, "value", &Tensor::value,
-                                 "A copy of a variable's value, on the host.");
+  define<Interruptible>(tensor, "value", &Tensor::value, "A copy of a variable's value, on the host.");
   tensor.def(
       "set",
       [](const Tensor& self, nb::handle values) {
         const Array array = to_array(values, self.dtype());
-        without_gil([&] { self.set(array); });
+        without_gil<Interruptible>([&] { self.set(array); });
       },
       "array"_a, "Replaces a variable's value with a copy of `array`, which must have its type and shape.");
   define(tensor, "named", &Tensor::named, "Names this tensor, for errors, `Graph.tensor` and `Outputs`.",

@@ -1,5 +1,9 @@
 #include "interpreter.hpp"
 
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <vector>
@@ -17,8 +21,10 @@ struct Shared {
   std::condition_variable idle;
   std::vector<Resource> dropped;
   int running_tasks = 0;
-  bool is_exiting = false;
+  std::atomic<bool> is_exiting = false;
 };
+
+thread_local int own_running_tasks = 0;
 
 // Never destroyed: the library's threads may outlive static destructors.
 Shared& shared() {
@@ -45,13 +51,42 @@ void drop(const Resource& resource) {
 }
 
 struct RunningTask {
+  RunningTask() { ++own_running_tasks; }
   ~RunningTask() {
+    --own_running_tasks;
     const std::scoped_lock lock(shared().mutex);
     if (--shared().running_tasks == 0) shared().idle.notify_all();
   }
 };
 
+/// A forked child has only the thread that forked, so its exit must wait for no other.
+void watch_for_forks() {
+  pthread_atfork([] { shared().mutex.lock(); }, [] { shared().mutex.unlock(); },
+                 [] {
+                   shared().running_tasks = own_running_tasks;
+                   shared().mutex.unlock();
+                 });
+}
+
 }  // namespace
+
+Unlocked::~Unlocked() {
+  // Before 3.14 Python ends such a thread by unwinding it, which cannot pass a destructor.
+  struct Sleeper {
+    ~Sleeper() {
+      while (is_unwound) pause();
+    }
+    bool is_unwound = true;
+  };
+  const auto restore = [](PyThreadState* state) __attribute__((noinline)) {
+    Sleeper sleeper;
+    PyEval_RestoreThread(state);
+    sleeper.is_unwound = false;
+  };
+  restore(state_);
+}
+
+bool is_exiting() { return shared().is_exiting; }
 
 Site CallerSite::current(nb::object& file) {
   PyFrameObject* frame = PyEval_GetFrame();
@@ -85,10 +120,12 @@ bool run_with_gil(const std::function<void()>& task) {
 }
 
 void watch_for_exit() {
+  shared();
+  watch_for_forks();
   // A thread that asks for the GIL after this point would be killed in the middle of the library.
   nb::module_::import_("atexit").attr("register")(nb::cpp_function([] {
     {
-      const nb::gil_scoped_release released;
+      const Unlocked released;
       std::unique_lock lock(shared().mutex);
       shared().is_exiting = true;
       shared().idle.wait(lock, [] { return shared().running_tasks == 0; });

@@ -7,7 +7,7 @@
 
 #include "plait/error.hpp"
 
-// Living with the interpreter: its lock, its current line and its exit.
+// Living with the interpreter: its lock, its current line, its forks and its exit.
 namespace plait::python {
 
 namespace nb = nanobind;
@@ -32,11 +32,25 @@ std::shared_ptr<void> hold(nb::handle object);
 
 /// Runs `task` with the GIL from any thread, unless the interpreter is exiting. Returns whether it ran.
 bool run_with_gil(const std::function<void()>& task);
+bool is_exiting();
 
-/// Lets other Python threads run during `work`, which must not touch Python objects.
-template <class Work>
+/// Lets other Python threads run during its life. A daemon thread that comes back to an interpreter that is
+/// exiting sleeps for good, where nanobind's guard would end the process.
+class Unlocked {
+ public:
+  Unlocked() : state_(PyEval_SaveThread()) {}
+  ~Unlocked();
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+
+ private:
+  PyThreadState* state_;
+};
+
+/// `work` must not touch Python objects.
+template <class Guard = Unlocked, class Work>
 auto without_gil(const Work& work) {
-  const nb::gil_scoped_release released;
+  const Guard released;
   return work();
 }
 

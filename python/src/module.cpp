@@ -11,8 +11,8 @@ NB_MODULE(_core, scope) {
   nb::set_leak_warnings(false);
   watch_for_exit();
 
-  nb::exception<plait::Error>(scope, "Error").doc() =
-      "The base of every error that Plait raises. The object that raised it stays usable.";
+  bind_errors(scope);
+  bind_interrupts(scope);
   bind_arrays(scope);
   bind_graphs(scope);
   bind_operations(scope);

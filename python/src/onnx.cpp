@@ -12,12 +12,12 @@ onnx::Model load_onnx(nb::handle source, bool trainable, std::optional<DType> pr
   if (nb::isinstance<nb::bytes>(source)) {
     const auto serialized = nb::borrow<nb::bytes>(source);
     const std::span bytes(static_cast<const std::byte*>(serialized.data()), serialized.size());
-    const nb::gil_scoped_release released;
+    const Interruptible released;
     return onnx::load(bytes, options);
   }
   const auto path = try_load<std::filesystem::path>(source);
   if (!path) throw Error("onnx.load: expected a path or bytes, got " + class_name(source));
-  const nb::gil_scoped_release released;
+  const Interruptible released;
   return onnx::load(*path, options);
 }
 

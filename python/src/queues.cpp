@@ -1,30 +1,11 @@
-#include <chrono>
-#include <cmath>
-
 #include "define.hpp"
 #include "feeds.hpp"
 
 namespace plait::python {
 namespace {
 
-/// Repeats `wait` without the GIL until it succeeds or `timeout` passes, in turns short enough for Ctrl-C.
-bool wait_interruptibly(std::optional<double> timeout, const std::function<bool(Seconds)>& wait) {
-  constexpr Seconds turn(0.1);
-  const auto start = std::chrono::steady_clock::now();
-  while (true) {
-    const Seconds left =
-        Seconds(timeout.value_or(HUGE_VAL)) - Seconds(std::chrono::steady_clock::now() - start);
-    const bool is_last = !(left > turn);
-    if (without_gil([&] { return wait(is_last ? std::max(Seconds(0), left) : turn); })) return true;
-    if (is_last) return false;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  }
-}
-
 std::optional<Outputs> wait_for_run(const Run& run, std::optional<double> timeout) {
-  std::optional<Outputs> outputs;
-  wait_interruptibly(timeout, [&](Seconds turn) { return (outputs = run.wait(turn)).has_value(); });
-  return outputs;
+  return timeout ? run.wait(Seconds(*timeout)) : run.wait();
 }
 
 /// What `EventWait` and `EventSignal` share.
@@ -67,9 +48,11 @@ void bind_events(nb::module_& scope) {
       .def(
           "wait",
           [](const Event& self, std::uint64_t value, std::optional<double> timeout) {
-            return wait_interruptibly(timeout, [&](Seconds turn) { return self.wait(value, turn); });
+            if (timeout) return self.wait(value, Seconds(*timeout));
+            self.wait(value);
+            return true;
           },
-          "value"_a, "timeout"_a = nb::none(),
+          "value"_a, "timeout"_a = nb::none(), Released(),
           "Blocks until the counter is at least `value`. False after `timeout` seconds.")
       .def("on_reached", &Event::on_reached, "value"_a, "callback"_a, Released(),
            "Calls `callback` once the counter is at least `value`: now, or on the thread that signals.");
@@ -113,13 +96,18 @@ void bind_command_buffers(nb::module_& scope) {
       .def("on_completed", &Buffer::on_completed, "handler"_a,
            "Called after the last command, with the error or None.")
       .def("commit", &Buffer::commit, Released(), "Hands the buffer to its queue and returns at once.")
+      .def("cancel", &Buffer::cancel,
+           "Returns at once. Unless it is too late, the buffer fails with `CancelledError`, and still "
+           "signals.")
       .def_prop_ro("status", &Buffer::status)
       .def(
           "wait_until_completed",
           [](const Buffer& self, std::optional<double> timeout) {
-            return wait_interruptibly(timeout, [&](Seconds turn) { return self.wait_until_completed(turn); });
+            if (timeout) return self.wait_until_completed(Seconds(*timeout));
+            self.wait_until_completed();
+            return true;
           },
-          "timeout"_a = nb::none(),
+          "timeout"_a = nb::none(), Released(),
           "Blocks until it is done and raises its error. False after `timeout` seconds.");
 }
 
@@ -128,10 +116,10 @@ void bind_command_buffers(nb::module_& scope) {
 void bind_queues(nb::module_& scope, nb::class_<Executable>& executable) {
   bind_events(scope);
   nb::class_<Run>(scope, "Run", "A run that was handed to a queue. Dropping it does not stop the run.")
-      .def(
-          "wait", [](const Run& self) { return wait_for_run(self, std::nullopt).value_or(Outputs()); },
-          "Blocks until it is done, then gives its results or raises its error.")
-      .def("wait", &wait_for_run, "timeout"_a, "The same, but None after `timeout` seconds.")
+      .def("wait", nb::overload_cast<>(&Run::wait, nb::const_), Released(),
+           "Blocks until it is done, then gives its results or raises its error.")
+      .def("wait", &wait_for_run, "timeout"_a, Released(), "The same, but None after `timeout` seconds.")
+      .def("cancel", &Run::cancel, "Cancels its command buffer, and returns at once.")
       .def_prop_ro("is_done", &Run::is_done, "Whether it has completed or failed.");
   bind_command_buffers(scope);
   nb::class_<Queue>(scope, "Queue", "Runs command buffers in order, on a thread of its own, for any devices.")

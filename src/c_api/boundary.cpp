@@ -23,6 +23,11 @@ plait_status remember(plait_status status, const char* function, const char* mes
   return status;
 }
 
+plait_status status_of(ErrorKind kind) {
+  if (kind == ErrorKind::out_of_memory) return PLAIT_OUT_OF_MEMORY;
+  return kind == ErrorKind::cancelled ? PLAIT_CANCELLED : PLAIT_FAILED;
+}
+
 void check_length(std::size_t rank, const char* role) {
   if (rank > max_rank) refuse("{} has {} axes, and the most is {}", role, rank, max_rank);
 }
@@ -35,7 +40,9 @@ plait_status report_failure(const char* function) {
   } catch (const StatusError& error) {
     return remember(error.status, function, error.what());
   } catch (const std::bad_alloc&) {
-    return remember(PLAIT_FAILED, function, "out of memory");
+    return remember(PLAIT_OUT_OF_MEMORY, function, "out of memory");
+  } catch (const Error& error) {
+    return remember(status_of(error.kind()), function, error.what());
   } catch (const std::exception& error) {
     return remember(PLAIT_FAILED, function, error.what());
   } catch (...) {

@@ -23,7 +23,7 @@ Array::Array(ArrayDescriptor descriptor, Strides strides, std::int64_t offset,
 
 Array::Array() : Array(empty({f32, {0}})) {}
 
-Array Array::empty(ArrayDescriptor descriptor, const Device& device) {
+Array Array::empty(ArrayDescriptor descriptor, const Device& device) try {
   check_rank(descriptor.shape.size());
   auto storage = std::make_shared<Storage>();
   storage->driver = &Access::driver(device);
@@ -32,6 +32,8 @@ Array Array::empty(ArrayDescriptor descriptor, const Device& device) {
   storage->is_allocated = true;
   Strides strides = Window::dense(descriptor.shape).strides;
   return {std::move(descriptor), std::move(strides), 0, std::move(storage)};
+} catch (const std::bad_alloc& error) {
+  throw as_error(error);
 }
 
 Array Array::zeros(ArrayDescriptor descriptor, const Device& device) {

@@ -21,6 +21,13 @@ Variable::Copy& Variable::copy_on(DeviceDriver& device) {
 const Array& Variable::current() const { return std::ranges::find(copies_, version_, &Copy::version)->array; }
 
 std::byte* Variable::address_on(DeviceDriver& device) {
+  {
+    const std::shared_lock looking(copies_mutex_);
+    for (const Copy& copy : copies_) {
+      if (copy.version == version_ && driver_of(copy.array).shares_memory_with(device))
+        return bytes_of(copy.array);
+    }
+  }
   const std::scoped_lock guard(copies_mutex_);
   Copy& copy = copy_on(device);
   if (copy.version != version_) {
@@ -39,7 +46,7 @@ void Variable::mark_written(const DeviceDriver& device) {
 
 Array Variable::read() {
   const std::shared_lock reading(lock_);
-  const std::scoped_lock guard(copies_mutex_);
+  const std::shared_lock looking(copies_mutex_);
   Array value = Array::empty(descriptor_);
   copy_elements(current(), value);
   return value;
@@ -49,7 +56,8 @@ void Variable::write(const Array& value) {
   if (value.descriptor() != descriptor_) {
     fail("variable {} is {}, so it cannot be set to {}", quote(name_), descriptor_, value.descriptor());
   }
-  const std::scoped_lock writing(lock_);
+  lock_.lock_to_replace();
+  const std::scoped_lock writing(std::adopt_lock, lock_);
   const Array& target = current();
   copy_elements(value, target);
   mark_written(driver_of(target));

@@ -102,6 +102,8 @@ Tensors apply_in(const GraphRef& graph, std::string_view op, const std::vector<T
   } catch (const Error& error) {
     if (in_pass) throw;
     throw origin->error(error);
+  } catch (const std::bad_alloc& error) {
+    throw as_error(error);
   }
 }
 

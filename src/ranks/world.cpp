@@ -1,5 +1,6 @@
 #include "ranks/world.hpp"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,11 +9,21 @@
 #include <thread>
 #include <utility>
 
+#include "core/cancellation.hpp"
 #include "core/text.hpp"
+#include "core/threads.hpp"
 #include "plait/distributed.hpp"
 
 namespace plait {
 namespace detail {
+namespace {
+
+/// Giving up on the other ranks ends the job, so a cancelled thread first waits so long for them.
+constexpr std::chrono::seconds patience{1};
+
+World* connected = nullptr;
+
+}  // namespace
 
 Intent::Intent(Kind its_kind, std::string_view words) : kind(its_kind) {
   std::size_t length = std::min(words.size(), text.size() - 1);
@@ -31,7 +42,19 @@ World::World() : hosts_(connect_ranks()), process_(getpid()), intents_(hosts_->s
   const auto at_exit = [](int status, void* world) {
     if (status == 0) static_cast<World*>(world)->leave();
   };
+  stay_loaded();
   if (hosts_->needs_finishing) on_exit(at_exit, this);
+  connected = this;
+  pthread_atfork(nullptr, nullptr, [] { connected->start_afresh(); });
+}
+
+void World::start_afresh() {
+  std::construct_at(&mutex_);
+  std::construct_at(&has_work_);
+  std::construct_at(&has_progress_);
+  first_ = nullptr;
+  is_busy_ = has_thread_ = false;
+  waiters_ = 0;
 }
 
 void World::submit(Job& job, Batch& batch, bool in_background) {
@@ -39,7 +62,7 @@ void World::submit(Job& job, Batch& batch, bool in_background) {
   {
     const std::scoped_lock lock(mutex_);
     if (in_background && !has_thread_) {
-      std::thread(&World::serve, this).detach();
+      start_thread("collectives", [this] { serve(); }).detach();
       has_thread_ = true;
     }
     job.batch = &batch;
@@ -55,11 +78,23 @@ bool World::wait(Batch& batch, int count) {
   std::unique_lock lock(mutex_);
   ++waiters_;
   while (batch.finished < (batch.error ? batch.submitted : count)) {
-    is_busy_ ? has_progress_.wait(lock) : perform_next(lock);
+    is_busy_ ? await_progress(lock) : perform_next(lock);
   }
   --waiters_;
   if (first_ != nullptr) has_work_.notify_one();
   return !batch.error;
+}
+
+void World::await_progress(std::unique_lock<std::mutex>& lock) {
+  if (!is_cancellable()) return has_progress_.wait(lock);
+  if (has_progress_.wait_for(lock, patience) == std::cv_status::no_timeout) return;
+  lock.unlock();
+  try {
+    check_cancelled();
+  } catch (const std::exception&) {
+    is_given_up_ = true;
+  }
+  lock.lock();
 }
 
 void World::serve() {
@@ -74,16 +109,16 @@ void World::perform_next(std::unique_lock<std::mutex>& lock) {
   const Job& job = *std::exchange(first_, first_->next);
   Batch& batch = *job.batch;
   if (!batch.error) {
-    std::optional<std::string> error;
+    std::optional<Error> error;
     is_busy_ = true;
     lock.unlock();
     try {
       perform(job);
     } catch (const std::exception& thrown) {
-      error = thrown.what();
+      error = as_error(thrown);
     }
     lock.lock();
-    is_busy_ = false;
+    is_busy_ = is_given_up_ = false;
     batch.error = std::move(error);
     batch.failed = batch.finished;
   }
@@ -92,6 +127,8 @@ void World::perform_next(std::unique_lock<std::mutex>& lock) {
 }
 
 void World::perform(const Job& job) {
+  if (hosts_->size > 1 && getpid() != process_)
+    fail("this process was forked from rank {}, and MPI does not work across a fork", hosts_->rank);
   if (ending_) fail("the ranks can no longer work together: {}", *ending_);
   exchange(job.intent, timeout_);
   const auto first_to = [&](Intent::Kind kind) {
@@ -127,6 +164,8 @@ void World::complete(Transport& transport, const Collective& collective, bool is
     const double waited = Seconds(std::chrono::steady_clock::now() - start).count();
     if (waited > timeout)
       fail("timed out after {} s: another rank is dead, stuck or busy elsewhere", timeout);
+    if (Seconds(waited) > patience) check_cancelled();
+    if (is_given_up_) throw Error("cancelled", ErrorKind::cancelled);
     // MPI moves data only while it is asked. But the core may be shared with the backward pass, and a rank
     // that is late by much is worth no core at all.
     if (waiters_ > 0 && (is_data || waited < 0.02)) {
@@ -166,7 +205,7 @@ void distributed::barrier() {
   detail::Batch batch;
   World::get().submit(job, batch, false);
   World::get().wait(batch, 1);
-  if (batch.error) detail::fail("barrier: {}", *batch.error);
+  if (batch.error) detail::fail_because(*batch.error, "barrier");
 }
 
 void distributed::set_timeout(Seconds timeout) {

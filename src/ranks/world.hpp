@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "plait/error.hpp"
 #include "ranks/mpi.hpp"
 
 namespace plait::detail {
@@ -29,7 +30,7 @@ struct Intent {
 struct Batch {
   int submitted = 0;
   int finished = 0;
-  std::optional<std::string> error;
+  std::optional<Error> error;
   /// The position of the job that failed.
   int failed = 0;
 };
@@ -71,6 +72,10 @@ class World {
   void exchange(const Intent& intent, double timeout);
   void complete(Transport& transport, const Collective& collective, bool is_data, double timeout);
   void leave();
+  /// Sleeps while another thread performs a job, and has that give up if this one is cancelled.
+  void await_progress(std::unique_lock<std::mutex>& lock);
+  /// In a forked child, forgets the parent's threads.
+  void start_afresh();
 
   static inline std::atomic<double> timeout_ = 300;
   std::unique_ptr<Communicator> hosts_;
@@ -84,6 +89,7 @@ class World {
   bool is_busy_ = false;
   bool has_thread_ = false;
   std::atomic<int> waiters_ = 0;
+  std::atomic<bool> is_given_up_ = false;
 
   // These belong to whoever is busy.
   Intent own_intent_;

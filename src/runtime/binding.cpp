@@ -1,5 +1,6 @@
 #include <cstring>
 
+#include "runtime/attempt.hpp"
 #include "runtime/executable_state.hpp"
 #include "runtime/invocation.hpp"
 
@@ -31,6 +32,20 @@ class ShapeInput {
   Transfer fetch_;
 };
 
+class Running {
+ public:
+  explicit Running(std::atomic<bool>& flag) : flag_(flag) {
+    if (flag_.exchange(true, std::memory_order_acquire))
+      fail("this binding is already running on another thread, or was at a fork; give each thread its own");
+  }
+  ~Running() { flag_.store(false, std::memory_order_release); }
+  Running(const Running&) = delete;
+  Running& operator=(const Running&) = delete;
+
+ private:
+  std::atomic<bool>& flag_;
+};
+
 }  // namespace
 
 class BindingState {
@@ -42,7 +57,8 @@ class BindingState {
       staged_ = {engine, arguments};
       return;
     }
-    invocation_.emplace(*plan_, engine->signature(), arguments, frame_, arena_);
+    invocation_.emplace(*plan_, arguments, make_outputs(*plan_, engine->signature(), arguments), frame_,
+                        arena_);
     for (std::size_t index = 0; index < arguments.inputs.size(); ++index) {
       const Source::Input& input = engine->signature().inputs()[index];
       if (input.decides_shape) shape_inputs_.emplace_back(input.name, arguments.inputs[index]);
@@ -50,8 +66,7 @@ class BindingState {
   }
 
   void run() {
-    const std::unique_lock running(mutex_, std::try_to_lock);
-    if (!running) fail("this binding is already running on another thread; give each thread its own");
+    const Running running(is_running_);
     for (const ShapeInput& input : shape_inputs_) input.check();
     if (invocation_) return invocation_->run();
     staged_.outputs = staged_.engine->run(staged_.arguments);
@@ -73,7 +88,7 @@ class BindingState {
   std::optional<Invocation> invocation_;
   std::vector<ShapeInput> shape_inputs_;
   Staged staged_;
-  std::mutex mutex_;
+  std::atomic<bool> is_running_ = false;
 };
 
 }  // namespace detail
@@ -81,12 +96,17 @@ class BindingState {
 using namespace detail;
 
 Binding Executable::bind(const BindOptions& options) const {
-  Engine& engine = *state_->engine;
-  const Arguments arguments = engine.signature().check(options.inputs, options.outputs, options.variables);
-  return Access::make<Binding>(std::make_shared<BindingState>(state_->engine, arguments));
+  return only_errors([&] {
+    const Arguments arguments =
+        state_->engine->signature().check(options.inputs, options.outputs, options.variables);
+    return Access::make<Binding>(std::make_shared<BindingState>(state_->engine, arguments));
+  });
 }
 
-void Binding::run() { state_->run(); }
+void Binding::run() {
+  only_errors([&] { state_->run(); });
+}
+
 const Outputs& Binding::outputs() const { return state_->outputs(); }
 
 }  // namespace plait

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/nccl.hpp"
 #include "compiler/collectives.hpp"
+#include "core/cancellation.hpp"
 #include "ranks/world.hpp"
 #include "runtime/control_flow.hpp"
 
@@ -17,6 +18,8 @@ struct Piece {
   std::unique_ptr<LoadedProgram> work;
   /// How many collectives must be complete before the work starts.
   int awaited = 0;
+  /// Whether it is too late to cancel: a variable is written, or the other ranks could no longer be told.
+  bool must_finish = false;
 };
 
 Job job_for(const Step& step, Transport* transport, bool is_host) {
@@ -62,9 +65,13 @@ class CollectiveRunner final : public Runner {
 
  private:
   void run_pieces(std::span<std::byte* const> addresses, Batch& batch) {
+    check_cancelled();
     for (std::size_t index = 0; index < pieces_.size(); ++index) {
       if (runners_[index]) {
         if (!world_.wait(batch, pieces_[index].awaited)) return;
+        std::optional<Uncancellable> finishing;
+        if (pieces_[index].must_finish) finishing.emplace();
+        if (index != 0) check_cancelled();
         runners_[index]->run(addresses);
         continue;
       }
@@ -94,11 +101,14 @@ class LoadedWithCollectives final : public LoadedProgram {
     int started = 0;
     int awaited = 0;
     int first = 0;
+    const auto collectives = std::ranges::count_if(program.steps, is_collective);
+    const auto cancellable = static_cast<int>(cancellable_steps(program));
     const auto end_stretch = [&](int last) {
-      if (first < last)
-        pieces_.push_back({nullptr,
-                           load_program(stretches_.emplace_back(excerpt(program, first, last)), weights),
-                           awaited});
+      if (first == last) return;
+      const Program& stretch = stretches_.emplace_back(excerpt(program, first, last));
+      const bool is_late = started == collectives || first >= cancellable;
+      pieces_.push_back({nullptr, load_program(stretch, weights), awaited,
+                         is_late && std::ranges::none_of(stretch.steps, has_bodies)});
       first = last;
     };
     for (int index = 0; index < count; ++index) {

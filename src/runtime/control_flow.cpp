@@ -2,19 +2,16 @@
 
 #include <algorithm>
 #include <deque>
+#include <utility>
 
 #include "compiler/collectives.hpp"
+#include "core/cancellation.hpp"
 #include "runtime/collectives.hpp"
 
 namespace plait::detail {
 namespace {
 
 using Addresses = std::span<std::byte* const>;
-
-bool has_bodies(const Step& step) {
-  const auto* call = std::get_if<CallStep>(&step.work);
-  return call != nullptr && !call->bodies.empty();
-}
 
 struct Body {
   Body(const Program& body, WeightStore& weights) : program(body), loaded(load_program(body, weights)) {
@@ -103,6 +100,7 @@ class ControlRunner final : public Runner {
     bodies_[0].point_at(step_, static_cast<int>(states.size()), addresses);
     // Between trips the device is idle and the step counts as fallible, so a run may be abandoned there.
     for (int64_t trip = 0; trip < count; ++trip) {
+      check_cancelled();
       if (condition != nullptr && read<std::uint8_t>(*condition, addresses) == 0) break;
       bodies_[0].run();
     }
@@ -133,10 +131,17 @@ class LoadedControl final : public LoadedProgram {
 
 struct SequenceRunner final : Runner {
   void run(Addresses addresses) override {
-    for (const std::unique_ptr<Runner>& piece : pieces) piece->run(addresses);
+    for (std::size_t index = 0; index < pieces.size(); ++index) {
+      std::optional<Uncancellable> finishing;
+      if (index + 1 == pieces.size() && must_finish) finishing.emplace();
+      if (index != 0) check_cancelled();
+      pieces[index]->run(addresses);
+    }
   }
 
   std::vector<std::unique_ptr<Runner>> pieces;
+  /// Whether the last piece is straight work, which begins when a variable has been written.
+  bool must_finish = false;
 };
 
 class LoadedSequence final : public LoadedProgram {
@@ -149,11 +154,13 @@ class LoadedSequence final : public LoadedProgram {
         pieces_.push_back(
             weights.processor()->backend->load(stretches_.emplace_back(excerpt(program, first, last))));
       if (last < count) pieces_.push_back(std::make_unique<LoadedControl>(program.steps[last], weights));
+      if (last == count) must_finish_ = std::cmp_less_equal(cancellable_steps(program), first);
     }
   }
 
   std::unique_ptr<Runner> make_runner() const override {
     auto runner = std::make_unique<SequenceRunner>();
+    runner->must_finish = must_finish_;
     for (const std::unique_ptr<LoadedProgram>& piece : pieces_)
       runner->pieces.push_back(piece->make_runner());
     return runner;
@@ -162,9 +169,15 @@ class LoadedSequence final : public LoadedProgram {
  private:
   std::deque<Program> stretches_;
   std::vector<std::unique_ptr<LoadedProgram>> pieces_;
+  bool must_finish_ = false;
 };
 
 }  // namespace
+
+bool has_bodies(const Step& step) {
+  const auto* call = std::get_if<CallStep>(&step.work);
+  return call != nullptr && !call->bodies.empty();
+}
 
 std::unique_ptr<LoadedProgram> load_program(const Program& program, WeightStore& weights) {
   if (std::ranges::any_of(program.steps, is_collective)) return load_with_collectives(program, weights);

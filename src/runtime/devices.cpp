@@ -58,5 +58,9 @@ std::unique_ptr<Backend> make_backend(const Device& device, BackendOptions optio
 
 bool can_run(const Device& device) { return !device.name().starts_with(architecture_prefix); }
 
+void require_usable(const Device& device) {
+  if (!device.is_host() && can_run(device)) cuda::require_unforked();
+}
+
 }  // namespace detail
 }  // namespace plait

@@ -10,5 +10,7 @@ namespace plait::detail {
 std::unique_ptr<Backend> make_backend(const Device& device, BackendOptions options);
 /// False for a device that only compiles.
 bool can_run(const Device& device);
+/// Refuses a GPU in a child that was forked after CUDA had started.
+void require_usable(const Device& device);
 
 }  // namespace plait::detail

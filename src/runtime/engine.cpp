@@ -50,13 +50,25 @@ void Engine::finish_compiling(std::optional<Error> error) {
   compiled_.signal(1);
 }
 
-const std::optional<Error>& Engine::compilation_error() const {
+bool Engine::await_compilation() const {
+  if (compiled_.value() != 0) return true;
+  if (generation_ != fork_generation()) return false;
   compiled_.wait(1);
-  return compilation_error_;
+  return true;
+}
+
+std::optional<Error> Engine::compilation_error() const {
+  if (await_compilation()) return compilation_error_;
+  return Error("compile: the process was forked during the compilation, which goes on only in the parent");
+}
+
+void Engine::reclaim() {
+  arenas_.clear();
+  if (const std::shared_ptr<const Plan> latest = plans_.keep_only_latest()) latest->frames().clear();
 }
 
 std::shared_ptr<const Plan> Engine::specialize(const InputShapes& shapes) {
-  compiled_.wait(1);
+  await_compilation();
   return plan_ahead(shapes);
 }
 
@@ -71,7 +83,7 @@ std::shared_ptr<const Plan> Engine::plan_ahead(const InputShapes& shapes) {
 }
 
 std::shared_ptr<const Plan> Engine::plan_for(const Arguments& arguments, const std::vector<Ints>& answers) {
-  compiled_.wait(1);
+  await_compilation();
   // Ranks are fixed and shapes give the size of contents, so the parts of a key need no separators.
   PlanCache::Key key;
   key.reserve(max_rank);
@@ -102,6 +114,7 @@ std::shared_ptr<const Plan> Engine::plan_for(const Arguments& arguments, const s
 std::shared_ptr<const Plan> Engine::find_or_make(const PlanCache::Key& key,
                                                  const Specialization& specialization) {
   return plans_.find_or_make(key, [&] {
+    require_usable(device());
     Program program =
         make_program(source_, specialization, *weights_.processor()->backend, reference::evaluate);
     return std::make_shared<const Plan>(std::make_shared<const Program>(std::move(program)), weights_,
@@ -118,9 +131,11 @@ Outputs Engine::run(Arguments arguments) {
 }
 
 Outputs Engine::run_plan(const Plan& plan, Arguments arguments, void (Invocation::*start)() const) {
+  // Before the loans, so that an arena that is larger than this plan needs can give way to them.
+  Outputs outputs = make_outputs(plan, signature_, arguments);
   const Pool<Frame>::Loan frame(plan.frames());
   const Pool<Arena>::Loan arena(arenas_);
-  Invocation invocation(plan, signature_, std::move(arguments), *frame, *arena);
+  Invocation invocation(plan, std::move(arguments), std::move(outputs), *frame, *arena);
   (invocation.*start)();
   return std::move(invocation.outputs());
 }
@@ -129,7 +144,7 @@ Outputs Engine::run_in_stages(Arguments arguments,
                               const std::function<Outputs(const Plan&, Arguments)>& run_stage) {
   // The first compilation may be waiting for these locks. And which variables the last stage writes is not
   // known until it is planned.
-  compiled_.wait(1);
+  await_compilation();
   std::vector<Plan::SharedVariable> variables;
   for (const std::shared_ptr<Variable>& variable : source_.variables) {
     if (std::ranges::count(arguments.variables, variable.get(), &Arguments::BoundVariable::variable) == 0)

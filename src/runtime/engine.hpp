@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/reclaimable.hpp"
 #include "plait/event.hpp"
 #include "runtime/invocation.hpp"
 #include "runtime/plan_cache.hpp"
@@ -9,7 +10,7 @@
 namespace plait::detail {
 
 /// An executable without its queue, so that queued runs can keep it alive: it makes plans and runs them.
-class Engine {
+class Engine final : public Reclaimable {
  public:
   Engine(const std::vector<Tensor>& outputs, const CompileOptions& options);
 
@@ -22,12 +23,13 @@ class Engine {
   const Signature& signature() const { return signature_; }
   WeightStore& weights() { return weights_; }
   std::size_t plan_count() const { return plans_.size(); }
+  void reclaim() override;
 
   /// Makes the first plans, and keeps their error. Everything below waits for this or for `finish_compiling`.
   void compile(std::vector<InputShapes> shapes);
   void finish_compiling(std::optional<Error> error);
   /// Waits, and gives the error of the compilation.
-  const std::optional<Error>& compilation_error() const;
+  std::optional<Error> compilation_error() const;
 
   std::shared_ptr<const Plan> specialize(const InputShapes& shapes);
   /// The plan of the stage that follows those answers. Reads the inputs that decide a shape.
@@ -37,6 +39,8 @@ class Engine {
   Outputs run_in_stages(Arguments arguments, const std::function<Outputs(const Plan&, Arguments)>& run_stage);
 
  private:
+  /// False in a child that was forked during the compilation, where runs make their own plans.
+  bool await_compilation() const;
   Outputs run_plan(const Plan& plan, Arguments arguments, void (Invocation::*start)() const);
   std::shared_ptr<const Plan> plan_ahead(const InputShapes& shapes);
   std::shared_ptr<const Plan> find_or_make(const PlanCache::Key& key, const Specialization& specialization);
@@ -50,6 +54,7 @@ class Engine {
   WeightStore weights_;
   PlanCache plans_;
   Pool<Arena> arenas_;
+  std::uint32_t generation_ = fork_generation();
   Event compiled_;
   std::optional<Error> compilation_error_;
 };

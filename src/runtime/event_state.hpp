@@ -1,10 +1,8 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <map>
-#include <mutex>
-#include <stop_token>
+#include <optional>
 
 #include "plait/event.hpp"
 
@@ -12,18 +10,30 @@ namespace plait::detail {
 
 class EventState {
  public:
-  std::uint64_t value() const { return value_.load(std::memory_order_acquire); }
+  std::uint64_t value() const { return value_; }
   void signal(std::uint64_t value);
-  /// False if a stop is requested, or the time passes, before the counter reaches `value`.
-  bool wait(std::uint64_t value, const std::stop_token& stop);
-  bool wait(std::uint64_t value, Seconds timeout);
+  /// False if the time passes, or `gives_up` is true, before the counter reaches `value`.
+  bool wait(std::uint64_t value, std::optional<Seconds> timeout, const std::function<bool()>& gives_up = {});
+  /// Has every waiter ask its `gives_up` again.
+  void wake();
   void on_reached(std::uint64_t value, std::function<void()> callback);
+  /// Notes that a queue will signal `value`, so that a forked child can tell a wait that would never end.
+  void promise(std::uint64_t value);
 
  private:
+  bool is_orphaned(std::uint64_t value);
+  void notice_fork();
+
   std::atomic<std::uint64_t> value_ = 0;
-  std::mutex mutex_;
-  std::condition_variable_any raised_;
+  std::atomic<std::uint32_t> wakeups_ = 0;
+  std::atomic<int> sleepers_ = 0;
+
+  // Under a `BriefLock`.
   std::multimap<std::uint64_t, std::function<void()>> callbacks_;
+  std::uint32_t generation_ = 0;
+  /// The highest values that queues of this process, and of those that it was forked from, have promised.
+  std::uint64_t promised_ = 0;
+  std::uint64_t orphaned_ = 0;
 };
 
 }  // namespace plait::detail

@@ -1,6 +1,6 @@
 #include <atomic>
-#include <thread>
 
+#include "core/threads.hpp"
 #include "runtime/attempt.hpp"
 #include "runtime/executable_state.hpp"
 
@@ -25,7 +25,7 @@ class Compilation {
         shapes_(options.shapes),
         handler_(options.on_compiled),
         outcome_(std::move(outcome)) {}
-  ~Compilation() { abandon(Error("compile: the executor dropped its task without running it")); }
+  ~Compilation() { abandon(error_saying("compile: the executor dropped its task without running it")); }
   Compilation(const Compilation&) = delete;
   Compilation& operator=(const Compilation&) = delete;
 
@@ -62,45 +62,55 @@ class Compilation {
 };
 
 void start(const std::shared_ptr<Compilation>& compilation, const CompileOptions& options) {
-  const std::function<void()> task = [compilation] { compilation->run(); };
   const std::optional<Error> error = attempt([&] {
-    if (options.executor) return options.executor(task);
-    if (options.wait_for_completion) return task();
-    std::thread(task).detach();
+    try {
+      const std::function<void()> task = [compilation] { compilation->run(); };
+      if (options.executor) return options.executor(task);
+      if (options.wait_for_completion) return task();
+      start_thread("compiling", task).detach();
+    } catch (const std::exception& thrown) {
+      fail_because(thrown, "compile: could not start the task");
+    }
   });
-  if (error) compilation->abandon(Error(format("compile: could not start the task: {}", error->what())));
+  if (error) compilation->abandon(*error);
 }
 
 }  // namespace
 
 Executable compile(const std::vector<Tensor>& outputs, const CompileOptions& options) {
-  auto executable = Access::make<Executable>(std::make_shared<ExecutableState>(
-      ExecutableState{std::make_shared<Engine>(outputs, options), Queue()}));
-  const auto outcome = std::make_shared<Compilation::Outcome>();
-  start(std::make_shared<Compilation>(executable, options, outcome), options);
-  if (options.wait_for_completion) {
-    outcome->done.wait(1);
-    executable.wait_until_compiled();
-    if (const std::optional<Error>& error = outcome->handler_error) throw Error(*error);
-  }
-  return executable;
+  return only_errors([&] {
+    const auto engine = std::make_shared<Engine>(outputs, options);
+    offer_memory(Access::driver(options.device), engine);
+    auto executable =
+        Access::make<Executable>(std::make_shared<ExecutableState>(ExecutableState{engine, Queue()}));
+    const auto outcome = std::make_shared<Compilation::Outcome>();
+    start(std::make_shared<Compilation>(executable, options, outcome), options);
+    if (options.wait_for_completion) {
+      outcome->done.wait(1);
+      executable.wait_until_compiled();
+      if (const std::optional<Error>& error = outcome->handler_error) throw Error(*error);
+    }
+    return executable;
+  });
 }
 
 Outputs Executable::run(const NamedArrays& feeds, const OutputArrays& outputs) const {
   Engine& engine = *state_->engine;
-  return engine.run(engine.signature().check(feeds, outputs, {}));
+  return only_errors([&] { return engine.run(engine.signature().check(feeds, outputs, {})); });
 }
 
 PlanSummary Executable::specialize(const InputShapes& shapes) const {
-  const std::shared_ptr<const Plan> plan = state_->engine->specialize(shapes);
-  const Program& program = plan->program();
-  if (program.questions != 0)
-    fail("specialize: a shape depends on computed data, so shapes alone give no plan: run it instead");
-  return {program.outputs, program.arena_bytes, program.steps.size(), to_string(program)};
+  return only_errors([&] {
+    const std::shared_ptr<const Plan> plan = state_->engine->specialize(shapes);
+    const Program& program = plan->program();
+    if (program.questions != 0)
+      fail("specialize: a shape depends on computed data, so shapes alone give no plan: run it instead");
+    return PlanSummary{program.outputs, program.arena_bytes, program.steps.size(), to_string(program)};
+  });
 }
 
 void Executable::wait_until_compiled() const {
-  if (const std::optional<Error>& error = state_->engine->compilation_error()) throw Error(*error);
+  if (const std::optional<Error> error = state_->engine->compilation_error()) throw Error(*error);
 }
 
 std::size_t Executable::plan_count() const { return state_->engine->plan_count(); }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/cancellation.hpp"
+
 namespace plait::detail {
 namespace {
 
@@ -10,6 +12,8 @@ constexpr std::size_t arena_alignment = 256;
 std::size_t round_up(std::size_t bytes) {
   return (bytes + arena_alignment - 1) / arena_alignment * arena_alignment;
 }
+
+}  // namespace
 
 Outputs make_outputs(const Plan& plan, const Signature& signature, const Arguments& arguments) {
   const std::vector<ArrayDescriptor>& descriptors = plan.program().outputs;
@@ -25,8 +29,6 @@ Outputs make_outputs(const Plan& plan, const Signature& signature, const Argumen
   }
   return Access::make<Outputs>(std::move(arrays), signature.output_names());
 }
-
-}  // namespace
 
 Transfer::Transfer(Array source, Array destination)
     : source_(std::move(source)), destination_(std::move(destination)) {
@@ -53,12 +55,8 @@ struct Invocation::Port {
   bool is_staged = false;
 };
 
-Invocation::Invocation(const Plan& plan, const Signature& signature, Arguments arguments, Frame& frame,
-                       Arena& arena)
-    : plan_(plan),
-      frame_(frame),
-      arguments_(std::move(arguments)),
-      outputs_(make_outputs(plan, signature, arguments_)) {
+Invocation::Invocation(const Plan& plan, Arguments arguments, Outputs outputs, Frame& frame, Arena& arena)
+    : plan_(plan), frame_(frame), arguments_(std::move(arguments)), outputs_(std::move(outputs)) {
   std::vector<Port> ports = list_ports();
   choose_staging(ports);
 
@@ -125,12 +123,17 @@ void Invocation::choose_staging(std::vector<Port>& ports) const {
 void Invocation::run() const {
   for (const Transfer& transfer : before_) transfer.run();
   plan_.run(frame_);
-  for (const Transfer& transfer : after_) transfer.run();
+  if (!after_.empty()) copy_out();
 }
 
 void Invocation::run_locked() const {
   for (const Transfer& transfer : before_) transfer.run();
   plan_.run_locked(frame_);
+  if (!after_.empty()) copy_out();
+}
+
+void Invocation::copy_out() const {
+  const Uncancellable whole;
   for (const Transfer& transfer : after_) transfer.run();
 }
 

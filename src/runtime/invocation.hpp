@@ -19,12 +19,15 @@ class Transfer {
   std::optional<Array> stop_;
 };
 
+/// The arrays that the caller gave for results, and new ones for the rest.
+Outputs make_outputs(const Plan& plan, const Signature& signature, const Arguments& arguments);
+
 /// A plan tied to arrays. Kernels use an array in place where they can. One that is strided, misaligned, on
 /// another device or aliased is staged: copied through a dense stand-in at the end of the arena.
 class Invocation {
  public:
   /// `plan`, `frame` and `arena` must outlive it, and be left to it meanwhile.
-  Invocation(const Plan& plan, const Signature& signature, Arguments arguments, Frame& frame, Arena& arena);
+  Invocation(const Plan& plan, Arguments arguments, Outputs outputs, Frame& frame, Arena& arena);
 
   void run() const;
   /// For a caller that holds the locks of the variables.
@@ -33,6 +36,7 @@ class Invocation {
 
  private:
   struct Port;
+  void copy_out() const;
   std::vector<Port> list_ports() const;
   void choose_staging(std::vector<Port>& ports) const;
 

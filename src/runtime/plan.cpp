@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <map>
 
+#include "compiler/collectives.hpp"
+#include "core/cancellation.hpp"
 #include "runtime/control_flow.hpp"
 
 namespace plait::detail {
+
 bool Processor::can_use(const Array& array) const {
   const auto address = reinterpret_cast<std::uintptr_t>(array.data());
   return driver_of(array).shares_memory_with(driver()) && array.is_contiguous() &&
@@ -24,7 +27,8 @@ Plan::Plan(std::shared_ptr<const Program> program, WeightStore& weights,
            std::span<const Variable* const> bound_variables)
     : processor_(weights.processor()),
       program_(std::move(program)),
-      loaded_(load_program(*program_, weights)) {
+      loaded_(load_program(*program_, weights)),
+      has_collectives_(std::ranges::any_of(program_->steps, is_collective)) {
   for (const Array& constant : program_->constants) constants_.push_back(weights.share(constant));
   for (const Preparation& preparation : program_->prepared) prepared_.push_back(weights.share(preparation));
   list_shared_variables(bound_variables);
@@ -80,18 +84,32 @@ void Plan::run(Frame& frame) const {
 }
 
 void Plan::run_locked(Frame& frame) const {
-  DeviceDriver& driver = processor_->driver();
   for (const std::shared_ptr<Prepared>& prepared : prepared_) prepared->refresh();
   for (std::size_t index = 0; index < shared_.size(); ++index) {
     const auto& [variable, is_written, buffer] = shared_[index];
-    if (buffer >= 0 && frame.versions[index] != variable->version()) {
-      frame.addresses[buffer] = variable->address_on(driver);
-    }
-    // Declared beforehand, because a run that fails may have written.
-    if (is_written) variable->mark_written(driver);
+    if (buffer < 0 || frame.versions[index] == variable->version()) continue;
+    frame.addresses[buffer] = variable->address_on(processor_->driver());
     frame.versions[index] = variable->version();
   }
-  frame.runner->run(frame.addresses);
+  // With collectives the runner checks, since it must tell the other ranks.
+  if (!has_collectives_) check_cancelled();
+  try {
+    frame.runner->run(frame.addresses);
+  } catch (...) {
+    mark_writes(frame);  // A run that fails may have written.
+    throw;
+  }
+  mark_writes(frame);
+}
+
+// Only after the run, since a cancellation check may read a variable and cache what it finds under its
+// version.
+void Plan::mark_writes(Frame& frame) const {
+  for (std::size_t index = 0; index < shared_.size(); ++index) {
+    if (!shared_[index].is_written) continue;
+    shared_[index].variable->mark_written(processor_->driver());
+    frame.versions[index] = shared_[index].variable->version();
+  }
 }
 
 }  // namespace plait::detail

@@ -70,10 +70,12 @@ class Plan {
 
  private:
   void list_shared_variables(std::span<const Variable* const> bound_variables);
+  void mark_writes(Frame& frame) const;
 
   std::shared_ptr<const Processor> processor_;
   std::shared_ptr<const Program> program_;
   std::unique_ptr<const LoadedProgram> loaded_;
+  bool has_collectives_;
   std::vector<std::shared_ptr<Constant>> constants_;
   std::vector<std::shared_ptr<Prepared>> prepared_;
   /// In the one order in which every run takes its locks.
@@ -84,13 +86,15 @@ class Plan {
 /// Holds the locks of variables, which must be in the order of their addresses.
 class VariableLocks {
  public:
-  explicit VariableLocks(std::span<const Plan::SharedVariable> variables) : variables_(variables) {
-    for (const Plan::SharedVariable& used : variables_) {
+  // Delegating makes the destructor release the earlier locks if the wait for a later one fails.
+  explicit VariableLocks(std::span<const Plan::SharedVariable> variables) : VariableLocks() {
+    for (const Plan::SharedVariable& used : variables) {
       used.is_written ? used.variable->lock().lock() : used.variable->lock().lock_shared();
+      held_ = variables.first(held_.size() + 1);
     }
   }
   ~VariableLocks() {
-    for (const Plan::SharedVariable& used : variables_) {
+    for (const Plan::SharedVariable& used : held_) {
       used.is_written ? used.variable->lock().unlock() : used.variable->lock().unlock_shared();
     }
   }
@@ -98,7 +102,9 @@ class VariableLocks {
   VariableLocks& operator=(const VariableLocks&) = delete;
 
  private:
-  std::span<const Plan::SharedVariable> variables_;
+  VariableLocks() = default;
+
+  std::span<const Plan::SharedVariable> held_;
 };
 
 }  // namespace plait::detail

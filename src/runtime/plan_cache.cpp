@@ -2,35 +2,52 @@
 
 #include <algorithm>
 
+#include "core/cancellation.hpp"
+#include "core/process.hpp"
+
 namespace plait::detail {
 
 std::shared_ptr<const Plan> PlanCache::find(const Key& key) {
-  const std::scoped_lock lock(mutex_);
+  const BriefLock lock(this);
   return find_locked(key);
 }
 
 std::shared_ptr<const Plan> PlanCache::find_or_make(
     const Key& key, const std::function<std::shared_ptr<const Plan>()>& make) {
-  {
-    std::unique_lock lock(mutex_);
-    finished_.wait(lock, [&] { return !in_progress_.contains(key); });
-    if (std::shared_ptr<const Plan> plan = find_locked(key)) return plan;
-    in_progress_.insert(key);
+  while (true) {
+    const std::uint32_t ticket = finished_;
+    {
+      const BriefLock lock(this);
+      if (std::shared_ptr<const Plan> plan = find_locked(key)) return plan;
+      const auto [maker, is_first] = in_progress_.try_emplace(key, fork_generation());
+      if (is_first || std::exchange(maker->second, fork_generation()) != fork_generation()) break;
+    }
+    sleep_while(finished_, ticket);
   }
   std::shared_ptr<const Plan> plan;
   try {
     plan = make();
+    keep(key, plan);
   } catch (...) {
-    finish(key, nullptr);
+    finish(key);
     throw;
   }
-  finish(key, plan);
+  finish(key);
   return plan;
 }
 
 std::size_t PlanCache::size() const {
-  const std::scoped_lock lock(mutex_);
+  const BriefLock lock(this);
   return entries_.size();
+}
+
+std::shared_ptr<const Plan> PlanCache::keep_only_latest() {
+  Entries evicted;  // Destroyed after the lock is released.
+  const BriefLock lock(this);
+  if (entries_.empty()) return nullptr;
+  evicted.swap(entries_);
+  return entries_.insert(evicted.extract(std::ranges::max_element(evicted, {}, last_use)))
+      .position->second.plan;
 }
 
 std::shared_ptr<const Plan> PlanCache::find_locked(const Key& key) {
@@ -40,16 +57,20 @@ std::shared_ptr<const Plan> PlanCache::find_locked(const Key& key) {
   return found->second.plan;
 }
 
-void PlanCache::finish(const Key& key, const std::shared_ptr<const Plan>& plan) {
-  decltype(entries_)::node_type evicted;  // Destroyed after the lock is released.
-  const std::scoped_lock lock(mutex_);
-  in_progress_.erase(key);
-  finished_.notify_all();
-  if (plan != nullptr) entries_.emplace(key, Entry{plan, ++clock_});
-  if (entries_.size() > capacity_) {
-    evicted = entries_.extract(
-        std::ranges::min_element(entries_, {}, [](const auto& entry) { return entry.second.last_use; }));
+void PlanCache::keep(const Key& key, const std::shared_ptr<const Plan>& plan) {
+  Entries::node_type evicted;  // Destroyed after the lock is released.
+  const BriefLock lock(this);
+  entries_.emplace(key, Entry{plan, ++clock_});
+  if (entries_.size() > capacity_)
+    evicted = entries_.extract(std::ranges::min_element(entries_, {}, last_use));
+}
+
+void PlanCache::finish(const Key& key) {
+  {
+    const BriefLock lock(this);
+    in_progress_.erase(key);
   }
+  wake_all(finished_);
 }
 
 }  // namespace plait::detail

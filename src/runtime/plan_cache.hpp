@@ -1,9 +1,8 @@
 #pragma once
 
-#include <condition_variable>
+#include <atomic>
 #include <functional>
 #include <map>
-#include <set>
 
 #include "runtime/plan.hpp"
 
@@ -21,6 +20,8 @@ class PlanCache {
   std::shared_ptr<const Plan> find_or_make(const Key& key,
                                            const std::function<std::shared_ptr<const Plan>()>& make);
   std::size_t size() const;
+  /// Drops every plan but the one used last, and gives that, if any.
+  std::shared_ptr<const Plan> keep_only_latest();
 
  private:
   struct Entry {
@@ -28,15 +29,21 @@ class PlanCache {
     std::uint64_t last_use;
   };
 
+  using Entries = std::map<Key, Entry>;
+
+  static std::uint64_t last_use(const Entries::value_type& entry) { return entry.second.last_use; }
   std::shared_ptr<const Plan> find_locked(const Key& key);
-  /// Ends the making of `key`, which failed if `plan` is null.
-  void finish(const Key& key, const std::shared_ptr<const Plan>& plan);
+  void keep(const Key& key, const std::shared_ptr<const Plan>& plan);
+  /// Ends the making of `key`, whether or not it gave a plan.
+  void finish(const Key& key);
 
   std::size_t capacity_;
-  mutable std::mutex mutex_;
-  std::condition_variable finished_;
-  std::map<Key, Entry> entries_;
-  std::set<Key> in_progress_;
+  std::atomic<std::uint32_t> finished_ = 0;
+
+  // Under a `BriefLock`.
+  Entries entries_;
+  /// The fork generation of the thread that is making each.
+  std::map<Key, std::uint32_t> in_progress_;
   std::uint64_t clock_ = 0;
 };
 

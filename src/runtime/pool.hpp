@@ -1,8 +1,9 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <vector>
+
+#include "core/process.hpp"
 
 namespace plait::detail {
 
@@ -24,9 +25,21 @@ class Pool {
     std::unique_ptr<Item> item_;
   };
 
+  /// Destroys the items that are not on loan.
+  void clear() {
+    while (true) {
+      std::unique_ptr<Item> item;  // Destroyed after the lock is released.
+      const BriefLock lock(this);
+      if (idle_.empty()) return;
+      item = std::move(idle_.back());
+      idle_.pop_back();
+      --made_;
+    }
+  }
+
  private:
   std::unique_ptr<Item> take() {
-    const std::scoped_lock lock(mutex_);
+    const BriefLock lock(this);
     if (idle_.empty()) {
       idle_.reserve(++made_);  // So that giving back cannot fail.
       return std::make_unique<Item>();
@@ -37,11 +50,10 @@ class Pool {
   }
 
   void give_back(std::unique_ptr<Item> item) noexcept {
-    const std::scoped_lock lock(mutex_);
+    const BriefLock lock(this);
     idle_.push_back(std::move(item));
   }
 
-  std::mutex mutex_;
   std::vector<std::unique_ptr<Item>> idle_;
   std::size_t made_ = 0;
 };

@@ -111,10 +111,11 @@ std::vector<StepProfile> profile(const Executable& executable, const NamedArrays
   if (options.runs < 1) fail("profile: runs must be 1 or more, got {}", options.runs);
   Engine& engine = *Access::state(executable)->engine;
   std::vector<StepProfile> steps;
-  engine.run_in_stages(engine.signature().check(feeds, {}, {}), [&](const Plan& plan, Arguments arguments) {
+  engine.run_in_stages(engine.signature().check(feeds, {}, {}), [&](const Plan& plan,
+                                                                    const Arguments& arguments) {
     Arena arena;
     Frame frame;
-    Invocation invocation(plan, engine.signature(), std::move(arguments), frame, arena);
+    Invocation invocation(plan, arguments, make_outputs(plan, engine.signature(), arguments), frame, arena);
     auto owned = std::make_unique<StepwiseRunner>(plan.program(), engine.weights());
     const StepwiseRunner& runner = *owned;
     frame.runner = std::move(owned);

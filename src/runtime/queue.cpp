@@ -1,3 +1,4 @@
+#include "runtime/attempt.hpp"
 #include "runtime/executable_state.hpp"
 #include "runtime/queue_state.hpp"
 
@@ -15,10 +16,11 @@ struct RunState {
 
 using namespace detail;
 
-Queue::Queue() : state_(std::make_shared<QueueOwner>()) {}
+Queue::Queue() : state_(only_errors([] { return std::make_shared<QueueOwner>(); })) {}
 
 CommandBuffer Queue::command_buffer() const {
-  return Access::make<CommandBuffer>(std::make_shared<CommandBufferState>(state_->queue));
+  return only_errors(
+      [&] { return Access::make<CommandBuffer>(std::make_shared<CommandBufferState>(state_->queue)); });
 }
 
 void CommandBuffer::wait(const Event& event, std::uint64_t value) const {
@@ -31,16 +33,18 @@ void CommandBuffer::signal(const Event& event, std::uint64_t value) const {
 
 Run CommandBuffer::run(const Executable& executable, const NamedArrays& feeds,
                        const OutputArrays& outputs) const {
-  const std::shared_ptr<Engine>& engine = Access::state(executable)->engine;
-  const auto results = std::make_shared<Outputs>();
-  state_->add([engine, results, arguments = engine->signature().check(feeds, outputs, {})] {
-    *results = engine->run(arguments);
+  return only_errors([&] {
+    const std::shared_ptr<Engine>& engine = Access::state(executable)->engine;
+    const auto results = std::make_shared<Outputs>();
+    state_->add([engine, results, arguments = engine->signature().check(feeds, outputs, {})] {
+      *results = engine->run(arguments);
+    });
+    return Access::make<Run>(std::make_shared<RunState>(RunState{state_, results}));
   });
-  return Access::make<Run>(std::make_shared<RunState>(RunState{state_, results}));
 }
 
 void CommandBuffer::run(const Binding& binding) const {
-  state_->add([handle = binding]() mutable { handle.run(); });
+  only_errors([&] { state_->add([handle = binding]() mutable { handle.run(); }); });
 }
 
 void CommandBuffer::copy(const Array& source, const Array& destination) const {
@@ -52,8 +56,10 @@ void CommandBuffer::copy(const Array& source, const Array& destination) const {
 }
 
 void CommandBuffer::reshape_into(const Array& source, const Shape& shape, const Array& destination) const {
-  check_reshape_into(source, shape, destination);
-  state_->add([=] { plait::reshape_into(source, shape, destination); });
+  only_errors([&] {
+    check_reshape_into(source, shape, destination);
+    state_->add([=] { plait::reshape_into(source, shape, destination); });
+  });
 }
 
 Array CommandBuffer::reshape(const Array& source, const Shape& shape) const {
@@ -75,19 +81,21 @@ void CommandBuffer::on_completed(std::function<void(const std::optional<Error>&)
 }
 
 void CommandBuffer::commit() const { state_->commit(); }
+void CommandBuffer::cancel() const { state_->cancel(); }
 CommandStatus CommandBuffer::status() const { return state_->status(); }
 void CommandBuffer::wait_until_completed() const { state_->wait(std::nullopt); }
 bool CommandBuffer::wait_until_completed(Seconds timeout) const { return state_->wait(timeout); }
 
 Outputs Run::wait() const {
   state_->buffer->wait(std::nullopt);
-  return *state_->outputs;
+  return only_errors([&] { return *state_->outputs; });
 }
 
 std::optional<Outputs> Run::wait(Seconds timeout) const {
-  return state_->buffer->wait(timeout) ? std::optional(*state_->outputs) : std::nullopt;
+  return state_->buffer->wait(timeout) ? std::optional(wait()) : std::nullopt;
 }
 
+void Run::cancel() const { state_->buffer->cancel(); }
 bool Run::is_done() const { return state_->buffer->status() >= CommandStatus::completed; }
 
 Run Executable::run_async(const NamedArrays& feeds) const { return run_async(feeds, {}); }
@@ -101,8 +109,10 @@ Run Executable::run_async(const NamedArrays& feeds, const RunOptions& options) c
   RunState& state = *Access::state(run);
   if (!options.queue) state.queue = state_->queue;
   if (options.on_completed) {
-    buffer.on_completed([handler = options.on_completed, results = state.outputs](const auto& error) {
-      handler(error ? Outputs() : *results, error);
+    only_errors([&] {
+      buffer.on_completed([handler = options.on_completed, results = state.outputs](const auto& error) {
+        handler(error ? Outputs() : *results, error);
+      });
     });
   }
   buffer.commit();

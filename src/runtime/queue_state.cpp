@@ -3,7 +3,10 @@
 #include <utility>
 
 #include "core/access.hpp"
-#include "core/text.hpp"
+#include "core/cancellation.hpp"
+#include "core/process.hpp"
+#include "core/threads.hpp"
+#include "plait/cancel_scope.hpp"
 #include "runtime/attempt.hpp"
 #include "runtime/event_state.hpp"
 
@@ -13,88 +16,148 @@ thread_local const QueueState* served_queue = nullptr;
 }
 
 void QueueState::submit(std::shared_ptr<CommandBufferState> buffer) {
+  stay_loaded();  // It may wait for the loader, so not under the lock.
+  bool was_asleep = false;
   {
-    const std::scoped_lock lock(mutex_);
-    if (closing_.stop_requested()) fail("commit: the buffer's queue has been destroyed");
-    if (!thread_.joinable()) {
-      const auto error = attempt([&] { thread_ = std::thread(&QueueState::serve, shared_from_this()); });
-      if (error) fail("commit: could not start the queue's thread: {}", error->what());
-    }
+    const BriefLock lock(this);
+    notice_fork();
+    if (is_closed_) fail("commit: the buffer's queue has been destroyed");
+    if (!thread_.joinable())
+      thread_ = start_thread("a queue", [self = shared_from_this()] { self->serve(); });
     pending_.push_back(std::move(buffer));
+    was_asleep = std::exchange(is_asleep_, false);
   }
-  changed_.notify_one();
+  if (was_asleep) wake_all(wakeups_);
 }
 
 void QueueState::close() {
   {
-    const std::scoped_lock lock(mutex_);
-    closing_.request_stop();
+    const BriefLock lock(this);
+    notice_fork();
+    is_closed_ = true;
   }
-  changed_.notify_one();
   if (!thread_.joinable()) return;
+  wake_all(wakeups_);
+  interrupt();
   // A handler may hold the last handle.
-  is_current() ? thread_.detach() : thread_.join();
+  if (is_current()) return thread_.detach();
+  const std::optional<Error> stopped = attempt([&] {
+    while (has_ended_ == 0) sleep_while(has_ended_, 0);
+  });
+  if (stopped) is_abandoned_ = true;
+  thread_.join();
+}
+
+void QueueState::notice_fork() noexcept {
+  if (std::exchange(generation_, fork_generation()) == fork_generation()) return;
+  // There is no such thread to join. Its buffers are dropped in their turn, outside the lock.
+  std::construct_at(&thread_);
+  is_asleep_ = false;
 }
 
 bool QueueState::is_current() const { return served_queue == this; }
 
+bool QueueState::await(const EventWait& wait, const std::atomic<bool>& is_cancelled) {
+  const std::shared_ptr<EventState>& event = Access::state(wait.event);
+  if (event->value() >= wait.value) return true;
+  const auto publish = [&](std::shared_ptr<EventState> awaited) {
+    const BriefLock lock(this);
+    awaited_.swap(awaited);
+  };
+  publish(event);
+  const bool is_met = event->wait(wait.value, std::nullopt, [&] { return is_cancelled || is_closed_; });
+  publish(nullptr);
+  if (!is_met && !is_cancelled) is_abandoned_ = true;
+  return is_met;
+}
+
+void QueueState::interrupt() {
+  std::shared_ptr<EventState> awaited;
+  if (const BriefLock lock(this); awaited_ != nullptr) awaited = awaited_;
+  if (awaited != nullptr) awaited->wake();
+}
+
 void QueueState::serve() {
   served_queue = this;
-  bool is_cancelled = false;
-  while (const std::shared_ptr<CommandBufferState> buffer = next()) {
-    buffer->execute(closing_.get_token(), is_cancelled);
-  }
+  while (const std::shared_ptr<CommandBufferState> buffer = next()) buffer->execute();
+  wake_all(has_ended_);
 }
 
 std::shared_ptr<CommandBufferState> QueueState::next() {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return !pending_.empty() || closing_.stop_requested(); });
-  if (pending_.empty()) return nullptr;
-  std::shared_ptr<CommandBufferState> buffer = std::move(pending_.front());
-  pending_.pop_front();
-  return buffer;
+  while (true) {
+    const std::uint32_t ticket = wakeups_;
+    {
+      const BriefLock lock(this);
+      if (!pending_.empty()) {
+        std::shared_ptr<CommandBufferState> buffer = std::move(pending_.front());
+        pending_.pop_front();
+        return buffer;
+      }
+      if (is_closed_) return nullptr;
+      is_asleep_ = true;
+    }
+    sleep_while(wakeups_, ticket);
+  }
 }
 
-std::unique_lock<std::mutex> CommandBufferState::lock_for_recording() {
-  std::unique_lock lock(mutex_);
+template <class Edit>
+void CommandBufferState::record(const Edit& edit) {
+  const BriefLock lock(this);
   if (status_ != CommandStatus::recording) fail("this command buffer was already committed; it is used once");
-  return lock;
+  only_errors(edit);
 }
 
 void CommandBufferState::add(Command command) {
-  const auto lock = lock_for_recording();
-  recording_.commands.push_back(std::move(command));
+  record([&] { recording_.commands.push_back(std::move(command)); });
 }
 
 void CommandBufferState::add_scheduled_handler(Work handler) {
   if (!handler) fail("on_scheduled: the handler is empty");
-  const auto lock = lock_for_recording();
-  recording_.on_scheduled.push_back(std::move(handler));
+  record([&] { recording_.on_scheduled.push_back(std::move(handler)); });
 }
 
 void CommandBufferState::add_completion_handler(CompletionHandler handler) {
   if (!handler) fail("on_completed: the handler is empty");
-  const auto lock = lock_for_recording();
-  recording_.on_completed.push_back(std::move(handler));
+  record([&] { recording_.on_completed.push_back(std::move(handler)); });
 }
 
 void CommandBufferState::commit() {
-  const auto lock = lock_for_recording();
-  queue_->submit(shared_from_this());
-  // Unless the queue has reached it already.
-  CommandStatus expected = CommandStatus::recording;
-  status_.compare_exchange_strong(expected, CommandStatus::committed);
+  record([&] {
+    generation_ = fork_generation();
+    status_ = CommandStatus::committed;
+  });
+  for (const Command& command : recording_.commands) {
+    if (const auto* signal = std::get_if<EventSignal>(&command))
+      Access::state(signal->event)->promise(signal->value);
+  }
+  if (const std::optional<Error> error = attempt([&] { queue_->submit(shared_from_this()); })) {
+    status_ = CommandStatus::recording;
+    throw Error(*error);
+  }
+}
+
+void CommandBufferState::cancel() {
+  is_cancelled_ = true;
+  queue_->interrupt();
+}
+
+bool CommandBufferState::is_orphaned() const {
+  return status_ != CommandStatus::recording && generation_ != fork_generation() && done_.value() == 0;
+}
+
+CommandStatus CommandBufferState::status() const {
+  return is_orphaned() ? CommandStatus::failed : status_.load();
 }
 
 bool CommandBufferState::wait(std::optional<Seconds> timeout) const {
   const CommandStatus status = status_;
   if (status == CommandStatus::recording) fail("wait: this command buffer was never committed");
+  if (is_orphaned())
+    fail("wait: this work was queued before the process was forked, and runs only in the parent");
   if (queue_->is_current()) {
     if (status < CommandStatus::completed)
       fail("wait: a handler cannot wait for later work on its own queue");
-  } else if (!timeout) {
-    done_.wait(1);
-  } else if (!done_.wait(1, *timeout)) {
+  } else if (!Access::state(done_)->wait(1, timeout)) {
     return false;
   }
   if (error_) throw Error(*error_);
@@ -105,28 +168,36 @@ void CommandBufferState::note(const std::optional<Error>& error) {
   if (!error_) error_ = error;
 }
 
-void CommandBufferState::execute(const std::stop_token& closing, bool& is_cancelled) {
-  constexpr const char* cancelled = "cancelled: the queue was destroyed while it waited for an event";
+void CommandBufferState::throw_if_cancelled() const {
+  if (is_cancelled_) throw Error("cancelled", ErrorKind::cancelled);
+  if (queue_->is_abandoned())
+    throw Error("cancelled: the queue was destroyed before this work could finish", ErrorKind::cancelled);
+}
+
+void CommandBufferState::perform(const Command& command) {
+  if (const auto* signal = std::get_if<EventSignal>(&command)) return signal->event.signal(signal->value);
+  if (const auto* wait = std::get_if<EventWait>(&command)) {
+    if (!queue_->await(*wait, is_cancelled_)) throw_if_cancelled();
+  } else if (!error_) {
+    throw_if_cancelled();
+    const CancelScope scope([this] { return is_cancelled_ || queue_->is_abandoned(); });
+    std::get<Work>(command)();
+  }
+}
+
+void CommandBufferState::execute() {
+  if (is_orphaned()) return;
   status_ = CommandStatus::scheduled;
   Recording recording = std::exchange(recording_, {});
-  if (is_cancelled) note(Error(cancelled));
+  note(attempt([&] { throw_if_cancelled(); }));
   for (const Work& handler : recording.on_scheduled) note(attempt(handler));
-  for (const Command& command : recording.commands) {
-    if (const auto* signal = std::get_if<EventSignal>(&command)) {
-      note(attempt([&] { signal->event.signal(signal->value); }));
-    } else if (const auto* wait = std::get_if<EventWait>(&command)) {
-      is_cancelled = is_cancelled || !Access::state(wait->event)->wait(wait->value, closing);
-      if (is_cancelled) note(Error(cancelled));
-    } else if (!error_) {
-      note(attempt(std::get<Work>(command)));
-    }
-  }
+  for (const Command& command : recording.commands) note(attempt([&] { perform(command); }));
   const std::optional<Error> outcome = error_;
   status_ = outcome ? CommandStatus::failed : CommandStatus::completed;
   for (const CompletionHandler& handler : recording.on_completed) note(attempt([&] { handler(outcome); }));
   if (error_) status_ = CommandStatus::failed;
-  recording =
-      {};  // A waiter may free wrapped memory, or whatever the handlers refer to, as soon as it wakes.
+  // A waiter may free wrapped memory, or whatever the handlers refer to, as soon as it wakes.
+  recording = {};
   done_.signal(1);
 }
 

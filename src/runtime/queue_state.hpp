@@ -1,10 +1,7 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <deque>
-#include <mutex>
-#include <stop_token>
 #include <thread>
 #include <variant>
 
@@ -12,25 +9,41 @@
 
 namespace plait::detail {
 
-/// What a queue shares with its thread and its buffers, either of which may outlive the handle.
+/// What a queue shares with its thread and its buffers, either of which may outlive the handle. In a forked
+/// child it starts empty.
 class QueueState : public std::enable_shared_from_this<QueueState> {
  public:
   void submit(std::shared_ptr<CommandBufferState> buffer);
-  /// Refuses new buffers, cancels waits that are not met, and lets the thread finish.
+  /// Refuses new buffers, cancels waits that are not met, and lets the thread finish. If the caller is
+  /// cancelled meanwhile, so is all that is left.
   void close();
   /// Whether the caller is this queue's thread, as a handler is.
   bool is_current() const;
+  /// Whether every buffer from now on is cancelled, because the queue was destroyed.
+  bool is_abandoned() const { return is_abandoned_; }
+
+  /// For the queue's thread. It ends early if `is_cancelled` is set or the queue closes, and then is false.
+  bool await(const EventWait& wait, const std::atomic<bool>& is_cancelled);
+  /// Has `await` look at those again.
+  void interrupt();
 
  private:
   void serve();
   /// Null when the queue is closed and empty.
   std::shared_ptr<CommandBufferState> next();
+  void notice_fork() noexcept;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
+  std::atomic<bool> is_closed_ = false;
+  std::atomic<bool> is_abandoned_ = false;
+  std::atomic<std::uint32_t> wakeups_ = 0;
+  std::atomic<std::uint32_t> has_ended_ = 0;
+
+  // Under a `BriefLock`.
   std::deque<std::shared_ptr<CommandBufferState>> pending_;
-  std::stop_source closing_;
+  std::shared_ptr<EventState> awaited_;
+  bool is_asleep_ = false;
   std::thread thread_;
+  std::uint32_t generation_ = 0;
 };
 
 /// Closes the queue when its last handle goes.
@@ -58,12 +71,13 @@ class CommandBufferState : public std::enable_shared_from_this<CommandBufferStat
   void add_scheduled_handler(Work handler);
   void add_completion_handler(CompletionHandler handler);
   void commit();
-  CommandStatus status() const { return status_; }
+  void cancel();
+  CommandStatus status() const;
   /// False on a time-out. Throws the buffer's error.
   bool wait(std::optional<Seconds> timeout) const;
 
-  /// For the queue's thread. `is_cancelled` carries over from one buffer to the next.
-  void execute(const std::stop_token& closing, bool& is_cancelled);
+  /// For the queue's thread.
+  void execute();
 
  private:
   struct Recording {
@@ -72,13 +86,21 @@ class CommandBufferState : public std::enable_shared_from_this<CommandBufferStat
     std::vector<CompletionHandler> on_completed;
   };
 
-  std::unique_lock<std::mutex> lock_for_recording();
+  /// Calls `edit` under the lock, unless the buffer has been committed.
+  template <class Edit>
+  void record(const Edit& edit);
+  /// Whether it was committed before a fork, and had not finished.
+  bool is_orphaned() const;
+  void throw_if_cancelled() const;
+  void perform(const Command& command);
   /// Keeps the first error.
   void note(const std::optional<Error>& error);
 
   std::shared_ptr<QueueState> queue_;
-  std::mutex mutex_;
   std::atomic<CommandStatus> status_ = CommandStatus::recording;
+  std::atomic<bool> is_cancelled_ = false;
+  /// The fork generation at its commit.
+  std::atomic<std::uint32_t> generation_ = 0;
   /// Once committed, these two belong to the queue's thread until `done_`.
   Recording recording_;
   std::optional<Error> error_;

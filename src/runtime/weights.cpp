@@ -1,17 +1,21 @@
 #include "runtime/weights.hpp"
 
+#include "core/cancellation.hpp"
 #include "core/file_pages.hpp"
 
 namespace plait::detail {
 
 std::byte* Constant::address() {
+  if (std::byte* known = address_) return known;
+  check_cancelled();
+  const Uncancellable whole;
   const std::scoped_lock lock(mutex_);
   if (!resident_) {
     const Array moved = host_.to(processor_->device);
     resident_ = processor_->can_use(moved) ? moved : moved.copy();
     if (resident_->data() != host_.data()) drop_file_pages(host_);
   }
-  return bytes_of(*resident_);
+  return address_ = bytes_of(*resident_);
 }
 
 Prepared::Prepared(const Preparation& preparation, WeightStore& weights)
@@ -23,9 +27,10 @@ Prepared::Prepared(const Preparation& preparation, WeightStore& weights)
 }
 
 std::byte* Prepared::address() {
+  if (std::byte* known = address_) return known;
   const std::scoped_lock lock(mutex_);
   if (!value_) value_ = Array::empty(descriptor_, device_);
-  return bytes_of(*value_);
+  return address_ = bytes_of(*value_);
 }
 
 void Prepared::refresh() {
@@ -33,6 +38,9 @@ void Prepared::refresh() {
   for (const std::shared_ptr<Variable>& variable : variables_) stamp += variable->version();
   if (stamp_.load(std::memory_order_acquire) == stamp) return;
 
+  // A check that ran under the lock could not use this weight.
+  check_cancelled();
+  const Uncancellable whole;
   std::byte* const result = address();
   const std::scoped_lock lock(mutex_);
   if (!recipe_ || stamp_.load(std::memory_order_relaxed) == stamp) return;

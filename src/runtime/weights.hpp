@@ -19,8 +19,9 @@ class Constant {
  private:
   Array host_;
   std::shared_ptr<const Processor> processor_;
-  std::mutex mutex_;
+  LongMutex mutex_;
   std::optional<Array> resident_;
+  std::atomic<std::byte*> address_ = nullptr;
 };
 
 /// The result of a `Preparation`.
@@ -47,8 +48,9 @@ class Prepared {
   std::vector<std::shared_ptr<Variable>> variables_;
   ArrayDescriptor descriptor_;
   Device device_;
-  std::mutex mutex_;
+  LongMutex mutex_;
   std::optional<Array> value_;
+  std::atomic<std::byte*> address_ = nullptr;
   std::optional<Recipe> recipe_;
   /// One more than the sum of the versions that the value was made from. Versions only rise.
   std::atomic<std::uint64_t> stamp_ = 0;
@@ -67,7 +69,7 @@ class WeakMap {
 
  private:
   std::shared_ptr<Item> exchange(const Key& key, const std::shared_ptr<Item>& offered) {
-    const std::scoped_lock lock(mutex_);
+    const BriefLock lock(this);
     if (items_.size() >= sweep_at_) {
       std::erase_if(items_, [](const auto& entry) { return entry.second.expired(); });
       sweep_at_ = 2 * items_.size() + 1;
@@ -78,7 +80,6 @@ class WeakMap {
     return offered;
   }
 
-  std::mutex mutex_;
   std::map<Key, std::weak_ptr<Item>> items_;
   std::size_t sweep_at_ = 1;
 };

@@ -267,6 +267,44 @@ TEST_F(CApi, EventsHoldBackRuns) {
   EXPECT_EQ(read(make<plait_array>(plait_outputs_at, outputs, 0)), Floats{9});
 }
 
+TEST_F(CApi, CancellingHasItsOwnStatus) {
+  auto* never = make<plait_event>(plait_event_create);
+  plait_executable* square = compiled({apply("square", {input("x", {1})})});
+  const plait_option feed = PLAIT_HANDLE("x", array({3}, {1})), wait = PLAIT_HANDLE("wait_events", never);
+  auto* pending = make<plait_run>(plait_executable_run_async, square, &feed, 1, &wait, 1);
+  check(plait_run_cancel(pending));
+  EXPECT_EQ(plait_run_wait(pending, PLAIT_FOREVER, nullptr), PLAIT_CANCELLED);
+
+  auto* buffer =
+      make<plait_command_buffer>(plait_command_buffer_create, make<plait_queue>(plait_queue_create));
+  check(plait_command_buffer_wait_for_event(buffer, never, 1));
+  check(plait_command_buffer_commit(buffer));
+  check(plait_command_buffer_cancel(buffer));
+  EXPECT_EQ(plait_command_buffer_wait(buffer, PLAIT_FOREVER), PLAIT_CANCELLED);
+
+  std::int32_t stop = 1;
+  check(plait_set_cancel_check([](void* flag) { return *static_cast<std::int32_t*>(flag); }, &stop));
+  EXPECT_EQ(plait_event_wait(never, 1, PLAIT_FOREVER), PLAIT_CANCELLED);
+  EXPECT_EQ(plait_executable_run(square, &feed, 1, nullptr, 0, nullptr), PLAIT_CANCELLED);
+  check(plait_set_cancel_check(nullptr, nullptr));
+  check(plait_executable_run(square, &feed, 1, nullptr, 0, nullptr));
+}
+
+TEST_F(CApi, AMemoryLimitHasItsOwnStatus) {
+  std::size_t used = 0, limit = 0;
+  check(plait_device_trim_memory("cpu"));
+  check(plait_device_memory_used("cpu", &used));
+  check(plait_device_set_memory_limit("cpu", used + 1000));
+  check(plait_device_memory_limit("cpu", &limit));
+  EXPECT_EQ(limit, used + 1000);
+  const std::int64_t length = 1000;
+  plait_array* refused = nullptr;
+  EXPECT_EQ(plait_array_create(PLAIT_F32, &length, 1, nullptr, 0, nullptr, 0, &refused), PLAIT_OUT_OF_MEMORY);
+  check(plait_device_set_memory_limit("cpu", PLAIT_NO_LIMIT));
+  make<plait_array>(plait_array_create, PLAIT_F32, &length, 1, nullptr, 0, nullptr, 0);
+  EXPECT_INVALID(plait_device_trim_memory(nullptr), "the device is NULL");
+}
+
 TEST_F(CApi, AFailedBufferTellsItsHandlerAndItsWaiter) {
   plait_tensor* picked = apply(
       "gather", {input("x", {2}), apply("cast", {input("at", {1})}, {PLAIT_INTEGER("dtype", PLAIT_I64)})});

@@ -9,9 +9,11 @@
 namespace {
 
 std::atomic<std::size_t> allocations = 0;
+std::atomic<std::size_t> first_refused = SIZE_MAX;
 
 void* counted(std::size_t bytes, std::size_t alignment) {
-  allocations.fetch_add(1, std::memory_order_relaxed);
+  if (allocations.fetch_add(1, std::memory_order_relaxed) >= first_refused.load(std::memory_order_relaxed))
+    return nullptr;
   void* block = nullptr;
   return posix_memalign(&block, std::max(alignment, alignof(std::max_align_t)), bytes) == 0 ? block : nullptr;
 }
@@ -81,6 +83,18 @@ Floats values_of(const Array& array) { return array.to_vector<float>(); }
 }
 
 std::size_t allocation_count() { return allocations.load(); }
+
+NoMemory::NoMemory(std::size_t granted) { first_refused = allocations + granted; }
+NoMemory::~NoMemory() { first_refused = SIZE_MAX; }
+
+std::optional<ErrorKind> kind_thrown(const std::function<void()>& work) {
+  try {
+    work();
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error.kind();
+  }
+}
 
 void on_threads(int count, const std::function<void(int)>& work) {
   std::vector<std::jthread> threads;

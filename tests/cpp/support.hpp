@@ -28,6 +28,16 @@ Floats values_of(const Array& array);
 
 /// Calls of `operator new` so far, on any thread.
 std::size_t allocation_count();
+/// While it lives, `operator new` fails on every thread once it has been called `granted` times.
+class NoMemory {
+ public:
+  explicit NoMemory(std::size_t granted);
+  ~NoMemory();
+  NoMemory(const NoMemory&) = delete;
+  NoMemory& operator=(const NoMemory&) = delete;
+};
+/// The kind of the `plait::Error` that `work` throws, if it does.
+std::optional<ErrorKind> kind_thrown(const std::function<void()>& work);
 /// Calls `work(0)` to `work(count - 1)`, each on a thread of its own, and waits for them.
 void on_threads(int count, const std::function<void(int)>& work);
 

@@ -223,6 +223,33 @@ def mistakes():
     np.testing.assert_allclose(parameters(shared), parameters(alone), atol=2e-6)
 
 
+def cancelling():
+    """A step that one rank cancels fails on all of them. Giving up on a rank that is late ends the job."""
+    shared = trainer(ADAM(data_parallel=True))
+    shared.run(batch(0))
+    before = parameters(shared)
+    with pytest.raises(plait.Error, match="cancelled"), plait.CancelScope(lambda: RANK == 0):
+        shared.run(batch(1))
+    assert_same(parameters(shared), before)
+
+    if (child := os.fork()) == 0:
+        try:
+            assert distributed.rank() == RANK
+            shared.run(batch(1))
+        except plait.Error as error:
+            os._exit("does not work across a fork" not in str(error))
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    shared.run(batch(1))
+
+    if RANK != 0:
+        time.sleep(600)
+    with pytest.raises(plait.CancelledError), plait.CancelScope(lambda: True):
+        distributed.barrier()
+    sys.exit("gave up waiting")
+
+
 def lose_a_rank(how, path):
     """Trains without end, saving after every step, until rank 1 is lost."""
     train = trainer(ADAM(data_parallel=True), width=300)

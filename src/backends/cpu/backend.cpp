@@ -7,6 +7,7 @@
 #include "backends/cpu/machine.hpp"
 #include "backends/cpu/ordering.hpp"
 #include "backends/cpu/task.hpp"
+#include "core/cancellation.hpp"
 #include "ops/cumulative.hpp"
 #include "ops/lstm_cell.hpp"
 
@@ -35,7 +36,8 @@ std::unique_ptr<Task> make_task(const Step& step, int threads) {
 
 class CpuProgram final : public LoadedProgram {
  public:
-  CpuProgram(const Program& program, int threads) : program_(program) {
+  CpuProgram(const Program& program, int threads)
+      : program_(program), cancellable_steps_(cancellable_steps(program)) {
     for (const Step& step : program.steps)
       reserve_threads(tasks_.emplace_back(make_task(step, threads))->threads());
     next_with_weights_.resize(tasks_.size());
@@ -57,7 +59,9 @@ class CpuProgram final : public LoadedProgram {
 
   void run(std::span<std::byte* const> addresses) const {
     Fault fault;
+    const std::size_t watched = tasks_.size() > 1 && is_cancellable() ? cancellable_steps_ : 0;
     for (std::size_t i = 0; i < tasks_.size(); ++i) {
+      if (i < watched && i != 0) check_cancelled();
       const int scratch = program_.steps[i].scratch;
       tasks_[i]->run({addresses, program_.checks, scratch < 0 ? nullptr : addresses[scratch], &fault,
                       next_with_weights_[i]});
@@ -66,6 +70,7 @@ class CpuProgram final : public LoadedProgram {
   }
 
   const Program& program_;
+  std::size_t cancellable_steps_;
   std::vector<std::unique_ptr<Task>> tasks_;
   std::vector<const Task*> next_with_weights_;
 };

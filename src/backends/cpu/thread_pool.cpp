@@ -8,10 +8,11 @@
 #include <atomic>
 #include <chrono>
 #include <mutex>
-#include <system_error>
 #include <thread>
+#include <utility>
 
 #include "backends/cpu/backend.hpp"
+#include "core/threads.hpp"
 
 namespace plait::detail::cpu {
 namespace {
@@ -46,15 +47,22 @@ class ThreadPool {
   void reserve(int threads) {
     const std::scoped_lock lock(growth_);
     try {
-      for (; started_ < threads; ++started_)
-        std::thread([this, thread = started_] { serve(thread); }).detach();
-    } catch (const std::system_error&) {
+      for (; workers_ + 1 < threads; ++workers_)
+        start_thread("the CPU's work", [this, thread = workers_ + 1] { serve(thread); }).detach();
+    } catch (const std::exception&) {
       return;  // The threads that exist take every task.
     }
   }
 
+  /// In a forked child, which has none of the workers. The first job that wants them starts them again.
+  void start_afresh() {
+    const int lost = std::max(workers_, lost_);
+    std::construct_at(this)->lost_ = lost;
+  }
+
   bool try_run(int threads, int64_t tasks, TaskFunction function, const void* body) {
     if (is_busy_.exchange(true, std::memory_order_acquire)) return false;
+    if (lost_ != 0) reserve(std::exchange(lost_, 0) + 1);
     function_ = function;
     body_ = body;
     threads_ = threads;
@@ -126,17 +134,17 @@ class ThreadPool {
   TaskFunction function_ = nullptr;
   const void* body_ = nullptr;
   std::atomic<bool> is_busy_ = false;
-  int started_ = 1;
+  int workers_ = 0;
+  int lost_ = 0;
   std::mutex growth_;
 };
 
-/// Never destroyed, since its workers outlive `main`. A forked child has none of them, so it gets a new pool.
-ThreadPool& pool() {
-  static ThreadPool* instance = [] {
-    pthread_atfork(nullptr, nullptr, [] { new (&pool()) ThreadPool; });
-    return new ThreadPool;
-  }();
-  return *instance;
+/// Never destroyed, since its workers outlive `main`.
+constinit ThreadPool pool;
+static_assert(std::is_trivially_destructible_v<ThreadPool>);
+
+[[gnu::constructor]] void watch_for_forks() {
+  pthread_atfork(nullptr, nullptr, [] { pool.start_afresh(); });
 }
 
 }  // namespace
@@ -150,11 +158,11 @@ int available_threads() {
 }
 
 void reserve_threads(int threads) {
-  if (threads > 1) pool().reserve(threads);
+  if (threads > 1) pool.reserve(threads);
 }
 
 void run_tasks(int threads, int64_t tasks, TaskFunction function, const void* body) {
-  if (pool().try_run(static_cast<int>(std::min<int64_t>(threads, tasks)), tasks, function, body)) return;
+  if (pool.try_run(static_cast<int>(std::min<int64_t>(threads, tasks)), tasks, function, body)) return;
   for (int64_t task = 0; task < tasks; ++task) function(body, task, 0);
 }
 

@@ -124,7 +124,7 @@ class GpuProgram final : public LoadedProgram {
       last_tasks.push_back(static_cast<int>(tasks_.size()) - 1);
     }
     drop_implied_edges(tasks_);
-    load_functions();
+    load_functions(library.options.threads);
   }
 
   std::unique_ptr<Runner> make_runner() const override {
@@ -146,12 +146,12 @@ class GpuProgram final : public LoadedProgram {
       tasks_.push_back({std::move(launch)});
   }
 
-  void load_functions() {
+  void load_functions(int threads) {
     std::vector<KernelLaunch*> launches;
     for (Task& task : tasks_) {
       if (auto* launch = std::get_if<KernelLaunch>(&task.work)) launches.push_back(launch);
     }
-    load_kernels(gpu_, launches);
+    load_kernels(gpu_, launches, threads);
   }
 
   const Gpu& gpu_;

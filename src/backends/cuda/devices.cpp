@@ -100,7 +100,10 @@ int usable_device_count() {
   return usable;
 }
 
-DeviceDriver& driver(int ordinal) { return find_or_open(format("cuda:{}", ordinal), open_gpu, ordinal); }
+DeviceDriver& driver(int ordinal) {
+  require_unforked();
+  return find_or_open(format("cuda:{}", ordinal), open_gpu, ordinal);
+}
 
 DeviceDriver& compile_only_driver(int architecture) {
   return find_or_open(format("cuda:sm_{}", architecture), open_compiler, architecture);

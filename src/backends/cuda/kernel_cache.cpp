@@ -13,6 +13,7 @@
 #include "backends/cuda/gpu.hpp"
 #include "backends/cuda/launch.hpp"
 #include "backends/cuda/parallel.hpp"
+#include "core/cancellation.hpp"
 
 namespace plait::detail::cuda {
 namespace {
@@ -149,7 +150,7 @@ class LoadedKernels {
 
 }  // namespace
 
-void load_kernels(const Gpu& gpu, std::span<KernelLaunch* const> launches) {
+void load_kernels(const Gpu& gpu, std::span<KernelLaunch* const> launches, int threads) {
   static auto* const loaded = new LoadedKernels;
   const int architecture = gpu.hardware().architecture;
   std::vector<std::string> keys;
@@ -159,7 +160,8 @@ void load_kernels(const Gpu& gpu, std::span<KernelLaunch* const> launches) {
     if (!loaded->find(gpu, key) && !contains(keys, key)) missing.push_back(keys.size());
     keys.push_back(std::move(key));
   }
-  in_parallel(missing.size(), [&](std::size_t index) {
+  in_parallel(missing.size(), threads, [&](std::size_t index) {
+    check_cancelled();
     const KernelSource& source = launches[missing[index]]->source;
     const std::string& key = keys[missing[index]];
     loaded->add(gpu, key, source, machine_code(source, key, architecture));

@@ -15,8 +15,8 @@ struct EmbeddedSource {
 /// Defined by the build.
 std::span<const EmbeddedSource> embedded_sources();
 
-/// Sets the function of each launch, from memory, from the disk cache or from NVRTC, which runs on every
-/// core. It stays null on a device that only compiles.
-void load_kernels(const Gpu& gpu, std::span<KernelLaunch* const> launches);
+/// Sets the function of each launch, from memory, from the disk cache or from NVRTC, which runs on up to
+/// `threads` threads. It stays null on a device that only compiles.
+void load_kernels(const Gpu& gpu, std::span<KernelLaunch* const> launches, int threads = 1);
 
 }  // namespace plait::detail::cuda

@@ -1,11 +1,14 @@
 #include "backends/cuda/libraries.hpp"
 
+#include <atomic>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "backends/cuda/backend.hpp"
 #include "backends/cuda/cudnn_api.hpp"
 #include "core/library.hpp"
+#include "core/process.hpp"
 
 namespace plait::detail::cuda {
 namespace {
@@ -14,6 +17,19 @@ namespace {
 constexpr int oldest_driver_version = 12030;
 
 #define PLAIT_FIND_FUNCTION(symbol, ...) library.find(#symbol, api.symbol);
+
+/// The fork generation in which the driver was started, if it was.
+std::atomic<std::int64_t> started_in = -1;
+
+bool is_forked() { return started_in >= 0 && started_in != fork_generation(); }
+
+/// For a forked child: every call fails without reaching the driver, so destructors need no care.
+constexpr DriverApi refusing_api = [] {
+  DriverApi api = {};
+#define PLAIT_REFUSE_CALL(symbol, ...) api.symbol = [](auto...) { return -1; };
+  PLAIT_CUDA_DRIVER_FUNCTIONS(PLAIT_REFUSE_CALL)
+  return api;
+}();
 
 int driver_version(const DriverApi& api) {
   int version = 0;
@@ -29,6 +45,7 @@ const char* describe(const DriverApi& api, int status) {
 /// A driver cannot run code from a newer major version of the toolkit.
 int newest_usable_toolkit() {
   try {
+    require_unforked();
     return driver_version(driver_api()) < 13000 ? 12 : 13;
   } catch (const Error&) {
     return 13;  // Compiling needs no driver.
@@ -46,11 +63,21 @@ std::vector<std::string> toolkit_files(std::string_view name, int versions_behin
 
 }  // namespace
 
+void require_unforked() {
+  if (is_forked())
+    fail(
+        "CUDA was started before this process was forked, and does not work across a fork: start a new "
+        "program "
+        "instead, as Python's \"spawn\" does");
+}
+
 const DriverApi& driver_api() {
+  if (is_forked()) return refusing_api;
   static const DriverApi loaded = [] {
     const Library library("the NVIDIA driver", {"libcuda.so.1"});
     DriverApi api;
     PLAIT_CUDA_DRIVER_FUNCTIONS(PLAIT_FIND_FUNCTION)
+    started_in = fork_generation();
     if (const int status = api.cuInit(0); status != 0) {
       fail("the NVIDIA driver did not start: {}", describe(api, status));
     }
@@ -109,7 +136,10 @@ const CufftApi* cufft_api() {
 }
 
 void check(int status, const char* action) {
-  if (status != 0) fail("CUDA could not {}: {} (error {})", action, describe(driver_api(), status), status);
+  if (status == 0) return;
+  require_unforked();
+  throw Error(format("CUDA could not {}: {} (error {})", action, describe(driver_api(), status), status),
+              status == code::out_of_memory ? ErrorKind::out_of_memory : ErrorKind::failed);
 }
 
 }  // namespace plait::detail::cuda

@@ -9,15 +9,23 @@
 
 namespace plait::detail::cuda {
 
-/// Calls `work` on every number below `count`, with this thread among the workers.
-inline void in_parallel(std::size_t count, const std::function<void(std::size_t)>& work) {
+/// Calls `work` on every number below `count`, on up to `threads` threads, this one among them.
+inline void in_parallel(std::size_t count, std::size_t threads,
+                        const std::function<void(std::size_t)>& work) {
   std::atomic<std::size_t> next = 0;
   const auto drain = [&] {
-    for (std::size_t index = next++; index < count; index = next++) work(index);
+    try {
+      for (std::size_t index = next++; index < count; index = next++) work(index);
+    } catch (...) {
+      next = count;
+      throw;
+    }
   };
   std::vector<std::future<void>> workers;
-  while (workers.size() + 1 < std::min<std::size_t>(count, std::thread::hardware_concurrency())) {
-    workers.push_back(std::async(std::launch::async, drain));
+  try {
+    while (workers.size() + 1 < std::min(count, threads))
+      workers.push_back(std::async(std::launch::async, drain));
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the threads that exist do it all.
   }
   drain();
   for (std::future<void>& worker : workers) worker.get();

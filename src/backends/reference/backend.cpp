@@ -1,6 +1,7 @@
 #include "backends/reference/backend.hpp"
 
 #include "core/arrays.hpp"
+#include "core/cancellation.hpp"
 
 namespace plait::detail::reference {
 namespace {
@@ -10,7 +11,9 @@ class ReferenceRunner final : public Runner {
   explicit ReferenceRunner(const Program& program) : program_(program) {}
 
   void run(std::span<std::byte* const> addresses) override {
-    for (const Step& step : program_.steps) {
+    const std::size_t watched = is_cancellable() ? cancellable_steps(program_) : 0;
+    for (std::size_t i = 0; const Step& step : program_.steps) {
+      if (i++ < watched) check_cancelled();
       try {
         run_step(step, addresses);
       } catch (const Error& error) {
