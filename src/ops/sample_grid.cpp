@@ -83,6 +83,7 @@ OpTable detail::sample_grid_ops() {
            .signature = format(
                "x, grid; interpolation: nearest|linear|cubic, {}, normalized: flag, align_corners: flag",
                pad_signature),
+           .kernels = {"sample_grid"},
            .infer = infer_sample_grid,
            .decompose = decompose_sample_grid}};
 }

@@ -58,6 +58,14 @@ def test_convolution_with_narrow_groups(seed, layout):
     check_convolution(images(rng, groups * inputs, layout), weight, groups=groups, **sliding(rng, layout))
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("width", [3, 5, 7])
+@pytest.mark.parametrize("shape", [(2, 29, 9, 3), (1, 16, 70, 61)])
+def test_depthwise_convolution(shape, width, stride):
+    weight = random((shape[1], 1, 3, width), seed=1)
+    check_convolution(random(shape), weight, groups=shape[1], strides=[stride], padding=[1, width // 2])
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_3x3_convolution(seed):
     rng = np.random.default_rng(seed)
@@ -167,3 +175,58 @@ def test_positions_and_short_reductions(shape, axis):
         results, [x.argmax(axis), x.argmin(axis), x.max(axis), x.sum(axis)], strict=True
     ):
         np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("shape", [(3, 12, 14, 21), (2, 9, 7, 32)])
+@pytest.mark.parametrize(
+    "options", [{}, {"ceil_mode": True}, {"kernel": [3], "padding": [1], "strides": [2]}]
+)
+def test_gradient_of_pooling_with_channels_last(shape, options):
+    def build(x):
+        return plait.gradients(plait.max_pool_2d(x, layout="nhwc", **options).square().sum(), [x])
+
+    x = random(shape)
+    assert_close(*evaluate_alone_and_shared(build, [x]), *evaluate(build, [x], "reference"))
+
+
+@pytest.mark.parametrize("width", [2, 3, 4, 5, 11, 12, 13])
+def test_transposing_a_few_columns(width):
+    x = random((3, 1000, width))
+    first, second = evaluate_alone_and_shared(lambda x: [x.transpose(), x[:, ::2, 1:].transpose() + 0], [x])
+    assert_same(first, x.swapaxes(1, 2))
+    assert_same(second, x[:, ::2, 1:].swapaxes(1, 2))
+
+
+@pytest.mark.parametrize("shape", [(37, 9), (203, 161), (5, 255), (41, 300), (7, 3645)])
+def test_softmax_and_layer_norm_of_rows(shape):
+    def build(x, gain):
+        return [x.softmax(), (x * 2).softmax() * x, plait.layer_norm(x, scale=gain, bias=-gain)]
+
+    x, gain = random(shape), random(shape[1], seed=1)
+    wide = x.astype("float64")
+    softmax = lambda x: np.exp(x) / np.exp(x).sum(1, keepdims=True)  # noqa: E731
+    normal = (wide - wide.mean(1, keepdims=True)) / np.sqrt(wide.var(1, keepdims=True) + 1e-5)
+    expected = [softmax(wide), softmax(2 * wide) * wide, normal * gain - gain]
+    for index, wanted in enumerate(expected):
+        assert_close(*evaluate_alone_and_shared(lambda *x, i=index: build(*x)[i], [x, gain]), wanted)
+
+
+def test_softmax_of_long_rows_over_its_own_input():
+    x = random((9, 700))
+    graph = plait.Graph()
+    rows = graph.variable("rows", x)
+    plait.compile([], updates=[plait.assign(rows, rows.softmax() + rows)]).run()
+    assert_close(rows.value().numpy(), np.exp(x) / np.exp(x).sum(1, keepdims=True) + x)
+
+
+@pytest.mark.parametrize("pad_mode", ["zero", "constant", "replicate"])
+@pytest.mark.parametrize("options", [{}, {"align_corners": True}, {"normalized": False}])
+def test_sampling_a_grid(pad_mode, options):
+    def build(x, grid):
+        return plait.sample_grid(x, grid, pad_mode=pad_mode, pad_value=2, **options)
+
+    x, grid = random((2, 5, 9, 13)), random((2, 31, 29, 2), seed=1)
+    grid[0, 0, :4, 0] = [np.nan, np.inf, -1e30, 1e30]
+    assert_close(
+        *evaluate_alone_and_shared(build, [x, grid]), *evaluate(build, [x, grid], "reference"), slack=4
+    )

@@ -61,6 +61,7 @@ const CallKernel* find_call_kernel(std::string_view operation) {
       {"reinterpret", has_elements, make_reinterpret_task},
       {"resample", [](const Call& call) { return size_of(call.dtype(0)) == 4; }, make_resample_task},
       {"rfft_rows", accepts_fft, make_fft_task},
+      {"sample_grid", accepts_sample_grid, make_sample_grid_task},
       {"scaled_fft", accepts_fft, make_fft_task},
       {"scatter_rows", accepts_scatter, make_scatter_task},
       {"suppress_boxes", has_elements, make_suppression_task},

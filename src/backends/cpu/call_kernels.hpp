@@ -17,10 +17,12 @@ struct CallKernel {
 const CallKernel* find_call_kernel(std::string_view operation);
 
 bool accepts_fft(const Call& call);
+bool accepts_sample_grid(const Call& call);
 std::unique_ptr<Task> make_fft_task(const CallStep& step, int threads);
 std::unique_ptr<Task> make_eliminate_task(const CallStep& step, int threads);
 std::unique_ptr<Task> make_gather_task(const CallStep& step, int threads);
 std::unique_ptr<Task> make_resample_task(const CallStep& step, int threads);
+std::unique_ptr<Task> make_sample_grid_task(const CallStep& step, int threads);
 std::unique_ptr<Task> make_suppression_task(const CallStep& step, int threads);
 
 }  // namespace plait::detail::cpu

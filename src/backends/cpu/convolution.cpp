@@ -108,7 +108,8 @@ bool is_faster_planar(const Stencil& stencil) {
                 depth = stencil.group_inputs * stencil.taps();
   if (stencil.taps() == 1 && height * width >= 64) return true;
   if (outputs % lanes == 0) return false;  // The next layer is then fastest with its channels last.
-  const int64_t run = (height - 1) * (width + (stencil.span(1) - 1) / stencil.strides[1]) + width;
+  const int64_t gap = stencil.copies_columns() ? 0 : (stencil.span(1) - 1) / stencil.strides[1];
+  const int64_t run = height * width + (height - 1) * gap;
   // Unaligned taps slow the one, and transposing the result the other.
   return 0.85 * filled(height * width, round_up(run, 4 * lanes)) >
          filled(outputs, round_up(outputs, lanes)) * filled(depth, depth + 12);
@@ -230,6 +231,7 @@ std::optional<Tensors> rewrite_sliding(const Call& call,
 
 std::unique_ptr<Task> make_stencil_task(const Stencil& stencil, const ContractionStep& step, int threads) {
   if (stencil.method == Method::winograd) return make_winograd_task(stencil, step, threads);
+  if (stencil.method == Method::transposed) return make_transposed_task(stencil, step, threads);
   return (stencil.method == Method::planar ? make_planar_task : make_channels_task)(stencil, step, threads);
 }
 

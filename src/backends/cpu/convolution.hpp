@@ -40,6 +40,11 @@ struct Stencil {
   Shape space() const;
   /// Whether the planar method's padded copy of a few rows is of a sensible size.
   bool fits_scratch() const;
+  /// Whether the planar method gives each column of the kernel a copy of the input, so that its sums lie
+  /// densely.
+  bool copies_columns() const {
+    return group_outputs >= 12 && kernel[1] <= 8 && group_inputs * taps() <= 160;
+  }
   int64_t padded_width() const {
     return std::max(before[1] + input[1], (output[1] - 1) * strides[1] + span(1));
   }
@@ -60,6 +65,7 @@ Tensor winograd_weights(const Tensor& weight, int64_t tile);
 std::unique_ptr<Task> make_stencil_task(const Stencil& stencil, const ContractionStep& step, int threads);
 // What that chooses from.
 std::unique_ptr<Task> make_planar_task(const Stencil& stencil, const ContractionStep& step, int threads);
+std::unique_ptr<Task> make_transposed_task(const Stencil& stencil, const ContractionStep& step, int threads);
 std::unique_ptr<Task> make_channels_task(const Stencil& stencil, const ContractionStep& step, int threads);
 std::unique_ptr<Task> make_winograd_task(const Stencil& stencil, const ContractionStep& step, int threads);
 /// For a "max_pool" over two axes whose indices nothing reads; else null.

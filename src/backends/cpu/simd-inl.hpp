@@ -89,15 +89,44 @@ class Partial {
   std::int64_t count_;
 };
 
-/// Swaps the rows and columns of `lanes` vectors.
+#if HWY_TARGET != HWY_SCALAR
+/// Transposes each square that four vectors make with one block of four lanes.
+HWY_INLINE void transpose_blocks(Vector* four) {
+  const hn::Repartition<std::uint64_t, Floats> pairs;
+  const auto a = hn::BitCast(pairs, hn::InterleaveLower(Floats(), four[0], four[1]));
+  const auto b = hn::BitCast(pairs, hn::InterleaveLower(Floats(), four[2], four[3]));
+  const auto c = hn::BitCast(pairs, hn::InterleaveUpper(Floats(), four[0], four[1]));
+  const auto d = hn::BitCast(pairs, hn::InterleaveUpper(Floats(), four[2], four[3]));
+  four[0] = hn::BitCast(Floats(), hn::InterleaveLower(pairs, a, b));
+  four[1] = hn::BitCast(Floats(), hn::InterleaveUpper(pairs, a, b));
+  four[2] = hn::BitCast(Floats(), hn::InterleaveLower(pairs, c, d));
+  four[3] = hn::BitCast(Floats(), hn::InterleaveUpper(pairs, c, d));
+}
+
+/// The even, or odd, blocks of four lanes in `low` and then in `high`.
+template <bool is_odd>
+HWY_INLINE Vector alternate_blocks(Vector low, Vector high) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  return Vector{_mm512_shuffle_f32x4(low.raw, high.raw, is_odd ? 0xdd : 0x88)};
+#else
+  return is_odd ? hn::ConcatUpperUpper(Floats(), high, low) : hn::ConcatLowerLower(Floats(), high, low);
+#endif
+}
+#endif
+
+/// Swaps the rows and columns of `lanes` vectors: first within squares of four, where shuffles are cheapest.
 HWY_INLINE void transpose([[maybe_unused]] Vector* rows) {
 #if HWY_TARGET != HWY_SCALAR
-  // Separating even from odd elements rotates the bits of an element's index by one.
-  unrolled<std::countr_zero(unsigned{lanes})>([&](int) __attribute__((always_inline)) {
+  constexpr int blocks = lanes / 4;
+
+  unrolled<blocks>([&](int64_t block) __attribute__((always_inline)) { transpose_blocks(rows + 4 * block); });
+  // Separating even from odd blocks rotates the bits of a block's index by one.
+  unrolled<std::countr_zero(unsigned{blocks})>([&](int) __attribute__((always_inline)) {
     Vector next[lanes];
     unrolled<lanes / 2>([&](int64_t i) {
-      next[i] = hn::ConcatEven(Floats(), rows[2 * i + 1], rows[2 * i]);
-      next[i + lanes / 2] = hn::ConcatOdd(Floats(), rows[2 * i + 1], rows[2 * i]);
+      const int64_t low = i / 4 * 8 + i % 4;
+      next[i] = alternate_blocks<false>(rows[low], rows[low + 4]);
+      next[i + lanes / 2] = alternate_blocks<true>(rows[low], rows[low + 4]);
     });
     unrolled<lanes>([&](int i) { rows[i] = next[i]; });
   });

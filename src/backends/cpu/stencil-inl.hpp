@@ -34,7 +34,7 @@ inline std::pair<int64_t, int64_t> steps_inside(int64_t start, int64_t step, int
 class StencilTask : public Task {
  public:
   void run(const Frame& frame) const override {
-    const int64_t tasks = std::min<int64_t>(items_, threads() == 1 ? 1 : 4 * int64_t{threads()});
+    const int64_t tasks = std::min<int64_t>(items_, threads() == 1 ? 1 : tasks_each_ * threads());
     parallel_for(threads(), tasks, [&](int64_t task, int thread) {
       Epilogue::Run epilogue(*epilogue_, frame, thread_scratch(frame, thread, epilogue_scratch_));
       run_items(frame, thread, epilogue, items_ * task / tasks, items_ * (task + 1) / tasks);
@@ -65,7 +65,7 @@ class StencilTask : public Task {
 
   Stencil stencil_;
   ContractionStep step_;
-  int64_t items_ = 0, sum_stride_ = 0;
+  int64_t items_ = 0, tasks_each_ = 4, sum_stride_ = 0;
 
  private:
   std::unique_ptr<Epilogue> epilogue_;

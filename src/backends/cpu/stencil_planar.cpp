@@ -68,6 +68,7 @@ class PlanarTask final : public StencilTask {
       : StencilTask(stencil, step, threads) {
     const auto [height, width] = stencil.output;
     for (const int axis : {0, 1}) phases_[axis] = std::min(stencil.strides[axis], stencil.span(axis));
+    if (is_dense_) phases_[1] = stencil.kernel[1];
     pitch_ = width + halo(1);
     // One row's padding on the right can be the next one's on the left.
     const int64_t after = pitch_ - stencil.before[1] - stencil.input[1];
@@ -93,8 +94,9 @@ class PlanarTask final : public StencilTask {
     for (int64_t channel = 0; channel < stencil.group_inputs; ++channel) {
       for (int64_t y = 0; y < stencil.span(0); y += stencil.dilations[0]) {
         for (int64_t x = 0; x < stencil.span(1); x += stencil.dilations[1]) {
-          taps_.push_back(plane_of(channel, y % stencil.strides[0], x % stencil.strides[1]) +
-                          y / stencil.strides[0] * pitch_ + x / stencil.strides[1]);
+          const int64_t phase = is_dense_ ? x / stencil.dilations[1] : x % stencil.strides[1];
+          taps_.push_back(plane_of(channel, y % stencil.strides[0], phase) + y / stencil.strides[0] * pitch_ +
+                          (is_dense_ ? 0 : x / stencil.strides[1]));
         }
       }
     }
@@ -102,13 +104,15 @@ class PlanarTask final : public StencilTask {
     flat_stride_ = round_up(band_ * pitch_, run_length);
     staged_scratch_ = reserve_for_each_thread(staged_size_ * sizeof(float));
     flat_scratch_ = reserve_for_each_thread(together_ * strip_ * flat_stride_ * sizeof(float));
-    prepare_epilogue({together_ * strip_, band_ * width});
+    prepare_epilogue({together_ * strip_, flat_stride_});
   }
 
  private:
   static constexpr int64_t run_length = int64_t{4} * lanes;
 
-  int64_t halo(int axis) const { return (stencil_.span(axis) - 1) / stencil_.strides[axis]; }
+  int64_t halo(int axis) const {
+    return axis == 1 && is_dense_ ? 0 : (stencil_.span(axis) - 1) / stencil_.strides[axis];
+  }
   int64_t plane_of(int64_t channel, int64_t y, int64_t x) const {
     return ((channel * phases_[0] + y) * phases_[1] + x) * plane_size_;
   }
@@ -120,7 +124,7 @@ class PlanarTask final : public StencilTask {
     const int64_t rows = band_ + halo(0);
     for (int64_t phase = 0; phase < phases_[0] * phases_[1]; ++phase) {
       const int64_t y = first_row * down + phase / phases_[1] - stencil_.before[0],
-                    x = phase % phases_[1] - stencil_.before[1];
+                    x = phase % phases_[1] * (is_dense_ ? stencil_.dilations[1] : 1) - stencil_.before[1];
       const auto [top, bottom] = steps_inside(y, down, rows, height);
       const auto [left, right] = steps_inside(x, across, pitch_, width);
       for (int64_t channel = 0; channel < channels && left < right; ++channel) {
@@ -190,6 +194,10 @@ class PlanarTask final : public StencilTask {
                                    (rows - 1) * pitch_ + width, flat + i * flat_stride_);
         }
         const Epilogue::Index index = {image, channel, top * width};
+        if (is_dense_) {
+          epilogue.finish_copy(index, flat, {outputs, rows * width});
+          continue;
+        }
         float* sums = sums_at(frame, thread, index);
         for (int64_t i = 0; i < groups * outputs; ++i)
           copy_rows(flat + i * flat_stride_, {pitch_, 1}, {rows, width}, sums + i * sum_stride_, width);
@@ -199,6 +207,7 @@ class PlanarTask final : public StencilTask {
     }
   }
 
+  bool is_dense_ = stencil_.copies_columns();
   Stencil::Pair phases_ = {};
   int64_t together_ = 1, pitch_ = 0, band_ = 0, bands_ = 0, strip_ = 0, plane_size_ = 0, staged_size_ = 0,
           flat_stride_ = 0;

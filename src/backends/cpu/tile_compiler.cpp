@@ -347,6 +347,24 @@ class TileCompiler {
     return std::nullopt;
   }
 
+  /// Whether a value of a long row can be kept where the kernel's result will go, which spares the cache a
+  /// row.
+  bool waits_in_result(int index) const {
+    const Instruction& last = code_.back();
+    const int final_value = last.operands[0];
+    if (per_row_ || recomputes_ || tiling_.streams || tiling_.shape.columns < 256 ||
+        last.kind != Kind::store || last.dtype != f32 || last.per_row || last.operands[1] >= 0 ||
+        memory(last.access).column_stride != 1 || readers_[index].back() != final_value ||
+        !is_chained(final_value))
+      return false;
+    // Nothing else may wait there, and the result may be overwriting what is loaded.
+    return std::ranges::none_of(sequence(0, std::ssize(code_)), [&](int64_t other) {
+      const bool is_in_result = held_[other].slot == last.access && other < index;
+      return (code_[other].kind == Kind::load || is_in_result) && !readers_[other].empty() &&
+             readers_[other].back() > index;
+    });
+  }
+
   bool is_streamed(int store) const {
     const auto reads_it = [&](const Instruction& other) {
       return other.kind == Kind::load && other.access == code_[store].access;
@@ -441,7 +459,7 @@ class TileCompiler {
         held_[index] = scratch(chain_local_bytes, 0, 0);
         held_[index].is_local = true;
       } else {
-        held_[index] = temporary(f32);
+        held_[index] = waits_in_result(index) ? memory(code_.back().access) : temporary(f32);
       }
       op.chain.push_back({store_code, held_[index]});
     }

@@ -214,6 +214,29 @@ TileLoop conversion_for(DType from, DType to) {
 TileLoop conversion_for(DType, DType) { return nullptr; }
 #endif
 
+/// For a few rows, such as the colours of an image: takes them four at a time instead of a whole square. That
+/// reads on into the next column, so the last is left out. Gives the number of columns that it has done.
+HWY_INLINE int64_t copy_few_rows([[maybe_unused]] TileShape shape, [[maybe_unused]] TileView to,
+                                 [[maybe_unused]] TileView from) {
+  int64_t column = 0;
+#if HWY_TARGET != HWY_SCALAR
+  for (; column + lanes < shape.columns; column += lanes) {
+    for (int64_t row = 0; row < shape.rows; row += 4) {
+      Vector four[4];
+      unrolled<lanes>([&](int i) {
+        const Vector block = hn::LoadDup128(Floats(), &from.at<float>(row, column + i));
+        four[i % 4] = i < 4 ? block : hn::IfThenElse(hn::FirstN(Floats(), i - i % 4), four[i % 4], block);
+      });
+      transpose_blocks(four);
+      unrolled<4>([&](int i) {
+        if (row + i < shape.rows) store(four[i], &to.at<float>(row + i, column));
+      });
+    }
+  }
+#endif
+  return column;
+}
+
 HWY_FLATTEN void copy_transposed(TileShape shape, const TileView* views) {
   TileView to = views[0], from = views[1];
   if (to.column_stride != 1) {
@@ -221,7 +244,9 @@ HWY_FLATTEN void copy_transposed(TileShape shape, const TileView* views) {
     std::swap(from.row_stride, from.column_stride);
     std::swap(shape.rows, shape.columns);
   }
-  for (int64_t column = 0; column < shape.columns; column += lanes) {
+  const bool has_few_rows = shape.rows <= lanes - 4 && from.column_stride >= 3;
+  for (int64_t column = has_few_rows ? copy_few_rows(shape, to, from) : 0; column < shape.columns;
+       column += lanes) {
     for (int64_t row = 0; row < shape.rows; row += lanes) {
       const Partial down(shape.rows - row), across(shape.columns - column);
       Vector square[lanes];
