@@ -5,6 +5,7 @@
 #include "backends/cpu/backend.hpp"
 #include "backends/cuda/backend.hpp"
 #include "backends/reference/backend.hpp"
+#include "core/exit_guard.hpp"
 
 namespace plait {
 
@@ -25,6 +26,7 @@ std::optional<int> number_after(std::string_view prefix, std::string_view name) 
 DeviceDriver& find_driver(std::string_view name) {
   if (name == "cpu") return host_driver();
   if (name == "reference") return reference::driver();
+  if (name == "auto" || name.starts_with("cuda")) ExitGuard::prepare();
   if (name == "auto") return cuda::usable_device_count() > 0 ? cuda::driver(0) : host_driver();
   if (name == "cuda") return cuda::driver(0);
   if (const auto ordinal = number_after("cuda:", name)) return cuda::driver(*ordinal);
@@ -53,6 +55,7 @@ std::unique_ptr<Backend> make_backend(const Device& device, BackendOptions optio
   DeviceDriver& driver = Access::driver(device);
   if (&driver == &host_driver()) return cpu::make_backend(options);
   if (&driver == &reference::driver()) return reference::make_backend();
+  ExitGuard::prepare();
   return cuda::make_backend(driver, options);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/reference/backend.hpp"
+#include "core/exit_guard.hpp"
 #include "runtime/attempt.hpp"
 #include "runtime/devices.hpp"
 
@@ -115,6 +116,8 @@ std::shared_ptr<const Plan> Engine::find_or_make(const PlanCache::Key& key,
                                                  const Specialization& specialization) {
   return plans_.find_or_make(key, [&] {
     require_usable(device());
+    std::optional<ExitGuard> in_libraries;
+    if (!device().is_host()) in_libraries.emplace();
     Program program =
         make_program(source_, specialization, *weights_.processor()->backend, reference::evaluate);
     return std::make_shared<const Plan>(std::make_shared<const Program>(std::move(program)), weights_,

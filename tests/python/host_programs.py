@@ -365,6 +365,10 @@ def exit_with_work_in_flight(device):
 
     for _ in range(3):
         threading.Thread(target=keep_running, daemon=True).start()
+    exit_while_compiling(device)
+
+
+def exit_while_compiling(device):
     x = plait.Graph().input("x", "float32", ["n"])
     shapes = [{"x": [n]} for n in range(1, 10_000)]
     plait.compile([x.softmax()], device=device, shapes=shapes, wait_for_completion=False)

@@ -7,7 +7,7 @@ from itertools import count
 import host_programs
 import numpy as np
 import pytest
-from harness import require, run_python
+from harness import COMPILE_ONLY, require, run_python
 from host_programs import ENDLESS, MEGABYTE, counter
 
 import plait
@@ -121,6 +121,14 @@ def test_cancel_stops_queued_work(device):
 def test_the_process_can_be_stopped(name, fused_device):
     require(fused_device)
     check(name, fused_device)
+
+
+@pytest.mark.only_on("cuda")
+def test_exit_waits_for_nvrtc(tmp_path, monkeypatch):
+    require(COMPILE_ONLY)
+    for attempt in range(3):
+        monkeypatch.setenv("PLAIT_CACHE_DIR", str(tmp_path / str(attempt)))
+        check("exit_while_compiling", COMPILE_ONLY)
 
 
 def test_a_signal_handler_may_save_the_variables_of_the_run_that_it_stops(fused_device, tmp_path):

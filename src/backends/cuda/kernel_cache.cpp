@@ -14,6 +14,7 @@
 #include "backends/cuda/launch.hpp"
 #include "backends/cuda/parallel.hpp"
 #include "core/cancellation.hpp"
+#include "core/exit_guard.hpp"
 
 namespace plait::detail::cuda {
 namespace {
@@ -162,6 +163,7 @@ void load_kernels(const Gpu& gpu, std::span<KernelLaunch* const> launches, int t
   }
   in_parallel(missing.size(), threads, [&](std::size_t index) {
     check_cancelled();
+    const ExitGuard in_nvrtc;
     const KernelSource& source = launches[missing[index]]->source;
     const std::string& key = keys[missing[index]];
     loaded->add(gpu, key, source, machine_code(source, key, architecture));

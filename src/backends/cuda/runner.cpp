@@ -5,6 +5,8 @@
 #include <list>
 #include <optional>
 
+#include "core/exit_guard.hpp"
+
 namespace plait::detail::cuda {
 namespace {
 
@@ -59,6 +61,7 @@ class FailureReport {
 
 /// The kernels that a library call launches, as a graph.
 Owned capture(const LibraryCall& call, const Addresses& addresses) {
+  const ExitGuard in_library;
   std::vector<void*> operands;
   for (const Word& word : call.operands) operands.push_back(std::bit_cast<void*>(word.resolve(addresses)));
   const DriverApi& api = driver_api();
