@@ -230,3 +230,13 @@ def test_sampling_a_grid(pad_mode, options):
     assert_close(
         *evaluate_alone_and_shared(build, [x, grid]), *evaluate(build, [x, grid], "reference"), slack=4
     )
+
+
+@pytest.mark.parametrize("shape", [(40, 9, 81), (3, 92, 4), (500, 33, 2)])
+def test_reductions_around_a_middle_axis_and_softmax_along_it(shape):
+    x = random(shape)
+    results = evaluate_alone_and_shared(lambda x: [x.max([0, 2]), x.sum([0, 2], True), x.softmax(1)], [x])
+    wide = x.astype("float64")
+    assert_same(results[0], x.max((0, 2)))
+    assert_close(results[1], wide.sum((0, 2), keepdims=True), slack=4)
+    assert_close(results[2], np.exp(wide) / np.exp(wide).sum(1, keepdims=True))

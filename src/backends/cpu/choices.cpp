@@ -78,7 +78,7 @@ bool is_worth_swapping(const Call& call) {
 /// A short reduction over a middle axis as elementwise work on its slices, so that tiles can span many rows.
 std::optional<Tensors> unroll_reduction(const Call& call) {
   const Ints axes = reduced_axes(call);
-  if (axes.size() != 1 || call.dtype(0) != f32 || call->flag("is_split")) return std::nullopt;
+  if (call.dtype(0) != f32 || call->flag("is_split")) return std::nullopt;
   const Shape shape = call.sizes(0);
   const int64_t extent = shape[axes[0]], inner = element_count(part(shape, axes[0] + 1));
   if (extent > 40 || inner < 4 || extent * inner > 512 || call.type(0).size() < 8192) return std::nullopt;
@@ -87,6 +87,31 @@ std::optional<Tensors> unroll_reduction(const Call& call) {
   for (int64_t i = 1; i < extent; ++i)
     total = apply(to_string(op), {total, call[0].slice(axes[0], {i, i + 1})});
   return total.reshape(call.result_type().shape);
+}
+
+/// Reduces a long outer axis before a short last one, so that the vectors have the axes between to run along.
+std::optional<Tensors> reduce_outside_first(const Call& call) {
+  const Ints axes = reduced_axes(call);
+  const Shape shape = call.sizes(0);
+  if (call.dtype(0) != f32 || axes.size() != 2 || axes[1] + 1 != std::ssize(shape) || shape[axes[0]] < 16 ||
+      shape.back() > 128 || element_count(part(shape, axes[0] + 1, axes[1])) == 1)
+    return std::nullopt;
+  const auto along = [&](const Tensor& x, int64_t axis) {
+    return apply(call.node().op->name, {x},
+                 call.node().attributes.with("axes", Ints{axis}).with("keep_dims", true));
+  };
+  return along(along(call[0], axes[0]), axes[1]).reshape(call.result_type().shape);
+}
+
+/// A softmax along a middle axis, with too little behind it to fill a vector, is worth two transpositions.
+std::optional<Tensors> softmax_along_rows(const Call& call) {
+  const Shape shape = call.sizes(0);
+  const int axis = normalize_axis(call->integer("axis"), call.type(0).rank());
+  const int64_t inner = element_count(part(shape, axis + 1));
+  if (call.dtype(0) != f32 || inner == 1 || 2 * inner > gemm().lanes || shape[axis] < gemm().lanes)
+    return std::nullopt;
+  const Tensor rows = call[0].reshape({-1, shape[axis], inner}).transpose().contiguous();
+  return apply(call.node().op->name, {rows}, {{"axis", int64_t{2}}}).contiguous().transpose().reshape(shape);
 }
 
 /// Whether a recurrent loop would spend much of each run packing its weights, which unrolled steps do once.
@@ -137,7 +162,9 @@ std::optional<Tensors> suit_to_kernels(const Call& call,
   if (std::optional<Tensors> sliding = rewrite_sliding(call, is_weight)) return sliding;
   if (is_recurrent(node) && packs_too_much(call) && is_weight(call[1])) return node.op->decompose(call);
   if (node.is("pad")) return pad_by_borders(call);
-  if (node.op->kind == OpKind::reduce) return unroll_reduction(call);
+  if (node.op->kind == OpKind::reduce)
+    return reduced_axes(call).size() == 1 ? unroll_reduction(call) : reduce_outside_first(call);
+  if (node.is("softmax") || node.is("log_softmax")) return softmax_along_rows(call);
   if (node.is("quantized_matmul") && !call->has("packed_width") && call.dtype(0) != f64)
     return pack_quantized(call);
   if (node.is("top_k_rows") && size_of(call.dtype(0)) < 4) return in_wider_type(call);

@@ -1,6 +1,7 @@
 // Argmax and argmin of f32, in one pass.
 #include "backends/cpu/machine.hpp"
 #include "backends/cpu/task.hpp"
+#include "backends/cpu/tile.hpp"
 #include "ir/operation.hpp"
 
 #undef HWY_TARGET_INCLUDE
@@ -65,23 +66,44 @@ class ExtremumTask final : public Task {
         Words(), hn::IfThenElse(wins, leaders.turns + hn::Iota(Words(), 0), splat_word(1 << 30))));
   }
 
+  /// For up to a vector of neighbouring columns, whose rows are `stride` apart.
+  HWY_INLINE void down_columns(const float* top, int64_t stride, int64_t count, int64_t* result) const {
+    const Partial partial(count);
+    Leaders leaders;
+    for (int64_t i = 0; i < length_; ++i) leaders.offer(keys_of(partial.load(top + i * stride)), i);
+    std::array<std::int32_t, lanes> turns;
+    hn::StoreU(leaders.turns, Words(), turns.data());
+    count >= lanes ? std::copy_n(turns.begin(), lanes, result) : std::copy_n(turns.begin(), count, result);
+  }
+
+  /// Short rows are turned into columns, a band at a time.
+  HWY_INLINE void along_short_rows(const float* x, int64_t first, int64_t end, int64_t* result) const {
+    constexpr int64_t band = 240;
+    std::array<float, short_row * band> turned;
+    for (; first < end; first += band) {
+      const int64_t count = std::min(band, end - first);
+      const std::array<TileView, 2> views = {
+          {{reinterpret_cast<std::byte*>(turned.data()), band, 1},
+           {reinterpret_cast<std::byte*>(const_cast<float*>(x + first * length_)), 1, length_}}};
+      transposing_copy()({length_, count}, views.data());
+      for (int64_t i = 0; i < count; i += lanes)
+        down_columns(&turned[i], band, count - i, result + first + i);
+    }
+  }
+
   HWY_FLATTEN void find(const Frame& frame, int64_t first, int64_t end) const {
     const float* x = frame.at<const float>(step_.inputs[0]);
     auto* result = frame.at<int64_t>(step_.outputs[0]);
+    if (inner_ == 1 && length_ <= short_row) return along_short_rows(x, first, end, result);
     for (; inner_ == 1 && first < end; ++first) result[first] = along_row(x + first * length_);
     for (int64_t count = 0; first < end; first += count) {
       const int64_t column = first % inner_;
       count = std::min<int64_t>({lanes, inner_ - column, end - first});
-      const Partial partial(count);
-      const float* top = x + (first - column) * length_ + column;
-      Leaders leaders;
-      for (int64_t i = 0; i < length_; ++i) leaders.offer(keys_of(partial.load(top + i * inner_)), i);
-      std::array<std::int32_t, lanes> turns;
-      hn::StoreU(leaders.turns, Words(), turns.data());
-      count == lanes ? std::copy_n(turns.begin(), lanes, result + first)
-                     : std::copy_n(turns.begin(), count, result + first);
+      down_columns(x + (first - column) * length_ + column, inner_, count, result + first);
     }
   }
+
+  static constexpr int64_t short_row = lanes;
 
   const CallStep& step_;
   bool is_minimum_;

@@ -8,7 +8,7 @@ namespace {
 /// A tile's temporaries, with what is loaded, should stay in the first-level cache beside what is prefetched.
 int64_t tile_bytes() { return l1_bytes() * 2 / 3; }
 /// A row up to this size is kept whole between passes. The second-level cache is cheaper than recomputing.
-constexpr int64_t longest_kept_row_bytes = 128 << 10;
+int64_t longest_kept_row_bytes() { return l2_bytes() * 3 / 4; }
 /// A result this large would be gone from the caches before anything read it, so it is not read in to be
 /// overwritten.
 constexpr int64_t smallest_streamed_bytes = 24 << 20;
@@ -58,7 +58,7 @@ Tiling choose_tile(const Kernel& kernel, int64_t longest) {
   const int64_t columns = kernel.shape.size() == 1 ? longest : kernel.shape[tiling.column_axis];
   const int64_t rows = tiling.row_axis < 0 ? 1 : kernel.shape[tiling.row_axis];
   const bool keeps_row = kernel.reduced_rank == 1 && !kernel.columns_are_contiguous &&
-                         columns * element_bytes <= longest_kept_row_bytes;
+                         columns * element_bytes <= longest_kept_row_bytes();
   widest = std::min(widest, capacity);
   tiling.shape.columns = keeps_row || columns <= widest ? columns : round_down(widest, column_multiple);
   // The end of a row that is no multiple of the accumulator goes faster when several rows do it together.

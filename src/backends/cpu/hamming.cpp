@@ -124,6 +124,9 @@ class HammingTask final : public Task {
 
   /// Lays up to a group of codes out as `[word, code]`.
   HWY_INLINE void turn(const std::byte* codes, int64_t count, Word* group) const {
+    // The hardware does not see a stream in these reads.
+    const int64_t ahead = std::max<int64_t>(group_codes * bytes_, prefetch_distance * sizeof(float));
+    for (int64_t at = 0; at < count * bytes_; at += 64) __builtin_prefetch(codes + ahead + at, 0, 2);
     if (bytes_ % 4 != 0 || words_ < 4) {
       for (int64_t i = 0; i < count; ++i) spread(codes + i * bytes_, group + i, group_codes);
       return;
