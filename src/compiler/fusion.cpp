@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/cancellation.hpp"
 #include "ops/build.hpp"
 
 namespace plait::detail {
@@ -103,7 +104,10 @@ class Fuser {
   }
 
   std::vector<Group> run() {
-    for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) place(**node);
+    for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) {
+      check_cancelled();
+      place(**node);
+    }
     return in_running_order();
   }
 

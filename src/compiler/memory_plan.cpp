@@ -3,6 +3,7 @@
 
 #include "compiler/collectives.hpp"
 #include "compiler/passes.hpp"
+#include "core/cancellation.hpp"
 
 namespace plait::detail {
 namespace {
@@ -205,6 +206,7 @@ void order_steps(Program& program, const std::vector<Tenant>& tenants) {
 
 void plan_memory(Program& program, const Target& target) {
   for (Step& step : program.steps) {
+    check_cancelled();
     if (is_collective(step)) continue;
     if (const std::size_t bytes = scratch_bytes(step, target); bytes != 0) {
       step.scratch = static_cast<int>(program.buffers.size());

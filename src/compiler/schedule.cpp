@@ -4,6 +4,7 @@
 #include "compiler/collectives.hpp"
 #include "compiler/control_flow.hpp"
 #include "compiler/fusion.hpp"
+#include "core/cancellation.hpp"
 #include "ops/build.hpp"
 
 namespace plait::detail {
@@ -44,7 +45,10 @@ class Scheduler final : KernelContext {
       for (const Read& read : group.reads) last_reader_[read.value] = &group;
     }
     for (const Value& result : dataflow_.results()) last_reader_[result] = nullptr;
-    for (const Group& group : groups) group.is_call ? emit_call(group) : emit_fused(group);
+    for (const Group& group : groups) {
+      check_cancelled();
+      group.is_call ? emit_call(group) : emit_fused(group);
+    }
 
     for (int index = 0; const Value& output : dataflow_.outputs) {
       if (output.type().size() != 0)

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <deque>
-#include <utility>
 
 #include "compiler/collectives.hpp"
 #include "core/cancellation.hpp"
@@ -129,6 +128,30 @@ class LoadedControl final : public LoadedProgram {
   std::deque<Body> bodies_;
 };
 
+/// A rough time on a large GPU, from the step's memory traffic and its products.
+double seconds_on_gpu(const Program& program, const Step& step) {
+  double bytes = 0;
+  for (const std::vector<int>* buffers : {&step.reads, &step.writes}) {
+    for (const int buffer : *buffers) bytes += program.buffers[buffer].bytes;
+  }
+  const auto* product = std::get_if<ContractionStep>(&step.work);
+  return bytes / 3e12 + (product == nullptr ? 0 : 2.0 * product->epilogue.rows() * product->depth() / 5e13);
+}
+
+/// Where the steps from `first` that a back end is handed at once end: at a branch or a loop. A GPU cannot be
+/// stopped within them, so there they also end after a while, if the run may still be cancelled.
+int stretch_end(const Program& program, int first, int cancellable, const Device& device) {
+  constexpr double longest_seconds = 0.25;
+  double seconds = 0;
+  int last = first;
+  for (; last < std::ssize(program.steps) && !has_bodies(program.steps[last]); ++last) {
+    if (device.is_host() || last >= cancellable) continue;
+    if (seconds > longest_seconds) break;
+    seconds += seconds_on_gpu(program, program.steps[last]);
+  }
+  return last;
+}
+
 struct SequenceRunner final : Runner {
   void run(Addresses addresses) override {
     for (std::size_t index = 0; index < pieces.size(); ++index) {
@@ -148,13 +171,17 @@ class LoadedSequence final : public LoadedProgram {
  public:
   LoadedSequence(const Program& program, WeightStore& weights) {
     const int count = static_cast<int>(program.steps.size());
-    for (int first = 0, last = 0; first < count; first = last + 1) {
-      for (last = first; last < count && !has_bodies(program.steps[last]);) ++last;
-      if (first < last)
-        pieces_.push_back(
-            weights.processor()->backend->load(stretches_.emplace_back(excerpt(program, first, last))));
-      if (last < count) pieces_.push_back(std::make_unique<LoadedControl>(program.steps[last], weights));
-      if (last == count) must_finish_ = std::cmp_less_equal(cancellable_steps(program), first);
+    const int cancellable = static_cast<int>(cancellable_steps(program));
+    const Processor& processor = *weights.processor();
+    for (int first = 0; first < count;) {
+      const int last = stretch_end(program, first, cancellable, processor.device);
+      must_finish_ = first < last && first >= cancellable;
+      if (first == last) {
+        pieces_.push_back(std::make_unique<LoadedControl>(program.steps[first++], weights));
+      } else {
+        pieces_.push_back(processor.backend->load(stretches_.emplace_back(excerpt(program, first, last))));
+        first = last;
+      }
     }
   }
 
@@ -181,7 +208,10 @@ bool has_bodies(const Step& step) {
 
 std::unique_ptr<LoadedProgram> load_program(const Program& program, WeightStore& weights) {
   if (std::ranges::any_of(program.steps, is_collective)) return load_with_collectives(program, weights);
-  if (std::ranges::none_of(program.steps, has_bodies)) return weights.processor()->backend->load(program);
+  const Processor& processor = *weights.processor();
+  const int cancellable = static_cast<int>(cancellable_steps(program));
+  if (stretch_end(program, 0, cancellable, processor.device) == std::ssize(program.steps))
+    return processor.backend->load(program);
   return std::make_unique<LoadedSequence>(program, weights);
 }
 

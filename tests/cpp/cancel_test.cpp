@@ -52,7 +52,7 @@ TEST(Cancelling, AnEndlessLoopStopsAndThenRunsAgain) {
 }
 
 TEST(Cancelling, AStraightProgramStopsBetweenSteps) {
-  if (!device().is_host()) GTEST_SKIP() << "a GPU is handed all the steps at once";
+  if (!device().is_host()) GTEST_SKIP() << "a GPU is handed so little work at once";
   const Graph graph;
   Tensor x = graph.input("x", f32, {8, 8});
   for (int layer = 0; layer < 20; ++layer) x = matmul(x, x).tanh();
@@ -68,6 +68,22 @@ TEST(Cancelling, AStraightProgramStopsBetweenSteps) {
   binding.run();
   EXPECT_TRUE(allocation_count() == before || device() == Device("reference"));
   EXPECT_EQ(values_of(binding.outputs()[0]), expected);
+}
+
+TEST(Cancelling, ALongProgramReachesAGpuInParts) {
+  if (device().is_host()) GTEST_SKIP() << "it is 44 trillion operations";
+  const Graph graph;
+  constexpr std::int64_t side = 8192;
+  const Tensor mean = graph.input("mean", f32, {side, side});
+  const NamedArrays feeds = {
+      {"mean", build({graph.input("one", f32, {}) * graph.full({side, side}, 1.0 / side)})
+                   .run({{"one", Array::scalar(1.0F)}})[0]}};
+  Tensor x = mean;
+  for (int layer = 0; layer < 40; ++layer) x = matmul(x, mean);
+  const Executable executable = build({x.max() * side});
+  EXPECT_EQ(executable.run(feeds)[0].item<float>(), 1);
+  const CancelScope scope(stop_at(3));
+  EXPECT_TRUE(is_cancelled([&] { executable.run(feeds); }));
 }
 
 TEST(Cancelling, ATrainingStepWritesAllOrNothing) {

@@ -38,8 +38,10 @@ class CpuProgram final : public LoadedProgram {
  public:
   CpuProgram(const Program& program, int threads)
       : program_(program), cancellable_steps_(cancellable_steps(program)) {
-    for (const Step& step : program.steps)
+    for (const Step& step : program.steps) {
+      check_cancelled();
       reserve_threads(tasks_.emplace_back(make_task(step, threads))->threads());
+    }
     next_with_weights_.resize(tasks_.size());
     for (auto i = tasks_.size(); i-- > 1;)
       next_with_weights_[i - 1] = tasks_[i]->reads_weights() ? tasks_[i].get() : next_with_weights_[i];
