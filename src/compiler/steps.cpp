@@ -141,11 +141,23 @@ void commit_writes(Program& program, const std::vector<Commit>& commits, const T
   std::vector<std::vector<int>> readers(program.buffers.size());
   std::vector<std::vector<int>> writers(program.buffers.size());
   int last_check = -1;
+  int last_heavy_step = -1;
   for (int index = 0; index < std::ssize(steps); ++index) {
     for (const int buffer : steps[index].reads) readers[buffer].push_back(index);
     for (const int buffer : steps[index].writes) writers[buffer].push_back(index);
     if (steps[index].can_fail) last_check = index;
+    if (!std::holds_alternative<FusedStep>(steps[index].work)) last_heavy_step = index;
   }
+  // A run cannot be cancelled once it has written, so in a training step small state, such as batch norm's
+  // statistics, waits for the end.
+  const bool trains = std::ranges::any_of(commits, [](const Commit& commit) {
+    return commit.write->variable && commit.write->variable->is_parameter();
+  });
+  const auto last_in_front_of = [&](const Commit& commit) {
+    const bool can_wait = trains && commit.write->variable && !commit.write->variable->is_parameter() &&
+                          program.buffers[commit.home].bytes <= (64 << 10);
+    return can_wait ? std::max(last_check, last_heavy_step) : last_check;
+  };
 
   std::vector<bool> is_dropped(steps.size());
   for (const Commit& commit : commits) {
@@ -164,7 +176,7 @@ void commit_writes(Program& program, const std::vector<Commit>& commits, const T
                               return std::holds_alternative<FusedStep>(steps[index].work) &&
                                      !steps[index].can_fail;
                             }) &&
-        (write->is_observed || first > last_check) &&
+        (write->is_observed || first > last_in_front_of(commit)) &&
         (last_read < first || (last_read == first && overwrites_elementwise(steps[first], home, staged)));
     if (!is_in_place) {
       const auto origin = steps[first].origin;

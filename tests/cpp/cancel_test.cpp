@@ -31,9 +31,9 @@ std::vector<Floats> values_in(const Graph& graph) {
   return values;
 }
 
-/// A step of Adam on three layers, with or without a loop in the middle.
+/// A step of Adam on three layers and a batch norm, with or without a loop in the middle.
 Executable training_step(const Graph& graph, bool has_loop) {
-  Tensor x = nn::Dense(8)(graph.constant(random_floats({4, 8}, 1))).tanh();
+  Tensor x = nn::BatchNorm()(nn::Dense(8)(graph.constant(random_floats({4, 8}, 1)))).tanh();
   if (has_loop)
     x = for_loop(3, {x}, [](const Tensor&, State state) { return std::vector{state[0].tanh()}; })[0];
   const Tensor loss = nn::Dense(2)(nn::Dense(8)(x).tanh()).square().mean();
@@ -98,7 +98,7 @@ TEST(Cancelling, ATrainingStepWritesAllOrNothing) {
     };
     int check = 1;
     for (; stops_at(check); ++check) ASSERT_EQ(values_in(graph), before) << check;
-    EXPECT_GT(check, device().is_host() ? 5 : 1);
+    EXPECT_GT(check, device() == Device("cpu") ? 10 : 1);
     EXPECT_EQ(values_in(graph), values_in(twin));
   }
 }
