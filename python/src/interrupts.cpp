@@ -16,16 +16,14 @@ using Clock = std::chrono::steady_clock;
 /// The only thread that runs signal handlers.
 pthread_t main_thread;
 
+/// Whether a call has gone on for another tenth of a second. A shorter one leaves signals to the interpreter.
 /// The coarse clock takes a few nanoseconds to read, which the smallest run can afford.
-bool is_time_for_signals() {
+bool is_time_for_signals(std::int64_t& due) {
   constexpr std::int64_t milliseconds_between = 100;  // Taking the GIL from a busy thread costs 5.
-  static std::int64_t due = 0;
   timespec clock;
   clock_gettime(CLOCK_MONOTONIC_COARSE, &clock);
   const std::int64_t now = clock.tv_sec * 1000 + clock.tv_nsec / 1'000'000;
-  if (now < due) return false;
-  due = now + milliseconds_between;
-  return true;
+  return now >= due && std::exchange(due, now + milliseconds_between) != 0;
 }
 
 int raise_later(void* error) {
@@ -43,7 +41,7 @@ struct Interruptible::Thread {
   }
 
   bool is_main() const { return pthread_equal(pthread_self(), main_thread) != 0; }
-  bool should_stop();
+  bool should_stop(std::int64_t& signals_due);
   bool any_scope_says_stop();
   /// Calls `question` with the GIL. An exception counts as a yes, and is kept.
   bool ask(bool (*question)());
@@ -98,9 +96,9 @@ class ScopeHandle {
   ScopeHandle* outer_ = nullptr;
 };
 
-bool Interruptible::Thread::should_stop() {
+bool Interruptible::Thread::should_stop(std::int64_t& signals_due) {
   if (raised != nullptr || (scope != nullptr && any_scope_says_stop())) return true;
-  return is_main() && is_time_for_signals() &&
+  return is_main() && is_time_for_signals(signals_due) &&
          ask([] { return PyErr_CheckSignals() == 0 ? false : throw nb::python_error(); });
 }
 
@@ -129,7 +127,8 @@ bool Interruptible::Thread::ask(bool (*question)()) {
 
 Interruptible::Interruptible() : thread_(Thread::current()) {
   // Other threads then sleep through their waits.
-  if (thread_.is_main() || thread_.scope != nullptr) scope_.emplace([this] { return thread_.should_stop(); });
+  if (thread_.is_main() || thread_.scope != nullptr)
+    scope_.emplace([this] { return thread_.should_stop(signals_due_); });
 }
 
 Interruptible::~Interruptible() {

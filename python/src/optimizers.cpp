@@ -48,7 +48,7 @@ void bind_optimizers(nb::module_& scope) {
   define(optimizer, "__init__", &construct_subclass, "", with_gradient_keywords<optim::GradientOptions>(),
          "name"_a, "learning_rate"_a);
   optimizer.def_prop_ro("loss_scale", &Optimizer::loss_scale, Released())
-      .def_prop_ro("learning_rate", &Optimizer::learning_rate)
+      .def_prop_ro("learning_rate", &Optimizer::learning_rate, Released())
       .def("set_learning_rate", &Optimizer::set_learning_rate, "learning_rate"_a, Released(),
            "Takes effect in the next run, with no new compilation.");
   define(optimizer, "minimize", &Optimizer::minimize,

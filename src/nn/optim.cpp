@@ -140,9 +140,10 @@ Tensor Optimizer::scale_loss(const Tensor& loss, Site site) const {
 }
 
 double Optimizer::loss_scale() const {
-  const std::scoped_lock lock(state_->rate_mutex);
-  return state_->scale.is_defined() ? state_->scale.value().item<double>()
-                                    : state_->options.loss_scale.value_or(1);
+  std::unique_lock lock(state_->rate_mutex);
+  const Tensor scale = state_->scale;
+  lock.unlock();
+  return scale.is_defined() ? scale.value().item<double>() : state_->options.loss_scale.value_or(1);
 }
 
 std::vector<Tensor> Optimizer::apply_gradients(const std::vector<Tensor>& parameters,
@@ -173,16 +174,22 @@ std::vector<Tensor> Optimizer::apply_gradients(const std::vector<Tensor>& parame
   return writes;
 }
 
+// A variable may be held for a whole run, so none of these waits for one under the mutex.
 double Optimizer::learning_rate() const {
-  const std::scoped_lock lock(state_->rate_mutex);
-  return state_->rate_variable.is_defined() ? state_->rate_variable.value().item<double>() : state_->rate;
+  std::unique_lock lock(state_->rate_mutex);
+  if (!state_->rate_variable.is_defined()) return state_->rate;
+  const Tensor variable = state_->rate_variable;
+  lock.unlock();
+  return variable.value().item<double>();
 }
 
 void Optimizer::set_learning_rate(double learning_rate) const {
   check_range(state_->name + ": the learning rate", learning_rate);
-  const std::scoped_lock lock(state_->rate_mutex);
+  std::unique_lock lock(state_->rate_mutex);
   state_->rate = learning_rate;
-  if (state_->rate_variable.is_defined()) state_->rate_variable.set(Array::scalar(learning_rate));
+  const Tensor variable = state_->rate_variable;
+  lock.unlock();
+  if (variable.is_defined()) variable.set(Array::scalar(learning_rate));
 }
 
 Tensor Optimizer::working_value(const Tensor& parameter) const {

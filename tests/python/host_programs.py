@@ -206,6 +206,22 @@ def ctrl_c_while_compiling(device):
         plait.compile([x], device=device, shapes=[{"x": [n]} for n in range(2, 100_000)])
 
 
+def another_thread_reads_the_rate(device):
+    """It waits for the run, which needs the GIL to look for signals."""
+    _, counting = counter(device, writes=False)
+    w = counting.graph.variable("w", np.ones((), "float32"))
+    sgd = plait.optim.Sgd(learning_rate=0.5)
+    updates = sgd.minimize(w * counting.outputs[0].to("float32"))
+    rate = next(v for v in w.graph.variables() if v.name.endswith("learning_rate"))
+    train = plait.compile([], updates=[*updates, plait.assign(rate, rate / 2)], device=device)
+    rates, deadline = [], time.monotonic() + 0.3
+    (reader := threading.Timer(0.1, lambda: rates.append(sgd.learning_rate))).start()
+    with pytest.raises(plait.CancelledError), plait.CancelScope(lambda: time.monotonic() > deadline):
+        train.run(ENDLESS)
+    reader.join()
+    assert rates == [0.5]
+
+
 def a_handler_saves_a_checkpoint(device, path):
     total, executable = counter(device)
     executable.run({"end": 5})

@@ -117,7 +117,9 @@ def test_cancel_stops_queued_work(device):
     assert [type(error) for error in errors] == [plait.CancelledError]
 
 
-@pytest.mark.parametrize("name", ["ctrl_c", "ctrl_c_while_compiling", "exit_with_work_in_flight"])
+@pytest.mark.parametrize(
+    "name", ["ctrl_c", "ctrl_c_while_compiling", "another_thread_reads_the_rate", "exit_with_work_in_flight"]
+)
 def test_the_process_can_be_stopped(name, fused_device):
     require(fused_device)
     check(name, fused_device)
