@@ -240,3 +240,11 @@ def test_reductions_around_a_middle_axis_and_softmax_along_it(shape):
     assert_same(results[0], x.max((0, 2)))
     assert_close(results[1], wide.sum((0, 2), keepdims=True), slack=4)
     assert_close(results[2], np.exp(wide) / np.exp(wide).sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize("strides", [1, 2])
+def test_max_pooling_of_planes_with_and_without_nan(strides):
+    x, options = random((2, 31, 60, 41)), {"kernel": [3], "strides": [strides], "padding": [1]}
+    x[1, 20, 33, 7] = np.nan
+    (values,) = evaluate_alone_and_shared(lambda x: plait.max_pool_2d(x, **options), [x])
+    np.testing.assert_array_equal(values, oracles.max_pool(x, **options)[0])

@@ -183,7 +183,10 @@ Method Stencil::nchw_method() const {
   // Transposing costs less than unaligned taps do, as long as a band of rows stays in the cache.
   const int64_t rows = std::min(least_band(), output[0]) * strides[0] + span(0), lanes = gemm().lanes;
   const bool fits = rows <= l2_bytes() / 2 / (lanes * int64_t{sizeof(float)}) / padded_width();
-  return 4 * groups >= 3 * round_up(groups, lanes) && fits ? Method::transposed : Method::planar;
+  // With long rows and few taps at stride 1, the planar method has little to lose.
+  const bool is_close = strides[1] == 1 && taps() <= 9 && input[1] >= 2 * lanes;
+  return fits && 100 * groups >= (is_close ? 85 : 55) * round_up(groups, lanes) ? Method::transposed
+                                                                                : Method::planar;
 }
 
 bool Stencil::fits_scratch() const {

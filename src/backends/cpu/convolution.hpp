@@ -21,8 +21,8 @@ struct Stencil {
     /// 3x3 and one group, with the images and the space of `channels_last`. See `winograd_weights`.
     winograd,
   };
-  /// Without `weighted` the second operand means nothing.
-  enum class Fold : std::uint8_t { weighted, sum, maximum };
+  /// Without `weighted` the second operand means nothing. A kernel takes the last once it has seen no NaN.
+  enum class Fold : std::uint8_t { weighted, sum, maximum, maximum_of_numbers };
   using Pair = std::array<int64_t, 2>;
 
   Method method = Method::planar;

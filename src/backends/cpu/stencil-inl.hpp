@@ -15,13 +15,15 @@ namespace plait::detail::cpu::HWY_NAMESPACE {
 
 using Fold = Stencil::Fold;
 
-constexpr float neutral(Fold fold) { return fold == Fold::maximum ? -infinity : 0; }
+constexpr float neutral(Fold fold) { return fold >= Fold::maximum ? -infinity : 0; }
 
 /// `weight` is called only if the fold has weights.
 template <Fold fold, class Weight>
 HWY_INLINE Vector fold_in(Vector total, Vector x, const Weight& weight) {
   if constexpr (fold == Fold::weighted) return hn::MulAdd(weight(), x, total);
-  return fold == Fold::sum ? total + x : maximum(total, x);
+  if constexpr (fold == Fold::maximum_of_numbers) return greater_or_second(x, total);
+  // In this order the test for NaN does not wait for the total.
+  return fold == Fold::sum ? total + x : maximum(x, total);
 }
 
 /// Of `count` steps from `start`: the first that lands within `length`, and the first after that outside.
@@ -44,8 +46,12 @@ class StencilTask : public Task {
  protected:
   StencilTask(const Stencil& stencil, ContractionStep step, int threads)
       : stencil_(stencil), step_(std::move(step)) {
-    choose_threads(threads, static_cast<double>(element_count(stencil.space())) *
-                                static_cast<double>(stencil.group_inputs * stencil.taps() + 8) / lanes);
+    const auto inputs = static_cast<double>(stencil.images * stencil.groups * stencil.group_inputs *
+                                            element_count(stencil.input));
+    const auto outputs = static_cast<double>(element_count(stencil.space()));
+    choose_threads(
+        threads,
+        (4 * inputs + outputs * static_cast<double>(stencil.group_inputs * stencil.taps() + 8)) / lanes);
   }
 
   /// Sets scratch aside for a tile of sums and the epilogue on it.

@@ -53,8 +53,9 @@ class TransposedTask final : public StencilTask {
   /// Neighbouring windows that are folded together. Two such runs hide the latency of the sums.
   static constexpr int run = 4;
 
-  /// The padding at the sides is there already, and with one band that above and below.
-  HWY_FLATTEN void stage(const float* planes, int64_t count, int64_t first_row, float* image) const {
+  /// The padding at the sides is there already, and with one band that above and below. Gives whether it may
+  /// have met a NaN.
+  HWY_FLATTEN bool stage(const float* planes, int64_t count, int64_t first_row, float* image) const {
     const auto [height, width] = stencil_.input;
     const auto [top, bottom] = steps_inside(first_row, 1, rows_, height);
     const int64_t row_size = pitch_ * lanes, pixels = (bottom - top) * width, plane_size = height * width;
@@ -65,6 +66,7 @@ class TransposedTask final : public StencilTask {
     planes += (first_row + top) * width;
     image += top * row_size + stencil_.before[1] * lanes;
     const int64_t* places = pixels_.data();
+    Vector witness = splat(0);
     for (int64_t at = 0; at < pixels; at += lanes) {
       const Partial wanted(pixels - at);
       Vector square[lanes];
@@ -77,7 +79,11 @@ class TransposedTask final : public StencilTask {
       unrolled<lanes>([&](int i) {
         if (at + i < pixels) store(square[i], image + places[at + i]);
       });
+      if (stencil_.fold != Fold::maximum) continue;
+      unrolled<lanes - 1>([&](int i) { square[0] = square[0] + square[i + 1]; });
+      witness = witness + square[0];
     }
+    return !hn::AllFalse(Floats(), hn::IsNaN(witness));
   }
 
   HWY_FLATTEN void unstage(const float* folded, TileShape shape, float* sums) const {
@@ -130,13 +136,16 @@ class TransposedTask final : public StencilTask {
     }
   }
 
-  auto folder() const {
-    constexpr Fold weighted = Fold::weighted;
+  auto folder(bool may_have_nan) const {
+    constexpr Fold weighted = Fold::weighted, plain = Fold::maximum_of_numbers;
     if (stencil_.fold == Fold::sum) return &TransposedTask::fold_band<Fold::sum, 1, 0>;
-    if (stencil_.fold == Fold::maximum) return &TransposedTask::fold_band<Fold::maximum, 1, 0>;
+    if (may_have_nan) return &TransposedTask::fold_band<Fold::maximum, 1, 0>;
     const int64_t width = stencil_.kernel[1], stride = stencil_.strides[1];
-    if ((width != 3 && width != 5 && width != 7) || stride > 2 || stencil_.dilations[1] != 1)
-      return &TransposedTask::fold_band<weighted, 1, 0>;
+    const bool slides = (width == 3 || width == 5 || width == 7) && stride <= 2 && stencil_.dilations[1] == 1;
+    if (stencil_.fold == Fold::maximum)
+      return slides && width == 3 && stride == 1 ? &TransposedTask::fold_band<plain, 3, 1>
+                                                 : &TransposedTask::fold_band<plain, 1, 0>;
+    if (!slides) return &TransposedTask::fold_band<weighted, 1, 0>;
     return std::array{
         &TransposedTask::fold_band<weighted, 3, 1>, &TransposedTask::fold_band<weighted, 3, 2>,
         &TransposedTask::fold_band<weighted, 5, 1>, &TransposedTask::fold_band<weighted, 5, 2>,
@@ -156,9 +165,10 @@ class TransposedTask final : public StencilTask {
       const Epilogue::Index index = {block / blocks, block % blocks * lanes, top * width};
       const TileShape shape = {std::min<int64_t>(lanes, stencil_.groups - index[1]),
                                std::min(band_, height - top) * width};
-      stage(frame.start_of(step_.a) + (index[0] * stencil_.groups + index[1]) * plane_size, shape.rows,
-            top * stencil_.strides[0] - stencil_.before[0], image);
-      (this->*folder())(image, frame.start_of(step_.b) + index[1], shape, folded);
+      const bool may_have_nan =
+          stage(frame.start_of(step_.a) + (index[0] * stencil_.groups + index[1]) * plane_size, shape.rows,
+                top * stencil_.strides[0] - stencil_.before[0], image);
+      (this->*folder(may_have_nan))(image, frame.start_of(step_.b) + index[1], shape, folded);
       float* sums = sums_at(frame, thread, index);
       unstage(folded, shape, sums);
       epilogue.aim(index);
