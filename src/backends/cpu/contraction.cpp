@@ -81,8 +81,9 @@ class ContractionTask final : public Task {
                             : packs_a_ ? 256
                                        : std::min<int64_t>(1024, cache / (4 * width));
     depth_block_ = std::min(depth_, even_part(depth_, deepest, streams_b ? 1 : gemm_.lanes));
-    const int64_t widest =
-        streams_b ? 4096 / step_.rows() : std::min<int64_t>(cache / (packs_b_ ? 2 : 4) / depth_block_, 256);
+    const int64_t widest = streams_b || (step_.packed_width != 0 && step_.rows() == 1)
+                               ? 4096 / step_.rows()
+                               : std::min<int64_t>(cache / (packs_b_ ? 2 : 4) / depth_block_, 256);
     // Weights are fetched ahead, so it is `a` that should stay in the cache. Other blocks of rows pack again.
     const int64_t tallest = step_.packed_width != 0
                                 ? std::clamp(cache / 3 / depth_block_, 2 * band_rows, most_waiting_rows)

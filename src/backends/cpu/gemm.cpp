@@ -110,6 +110,33 @@ HWY_FLATTEN void multiply_along_rows(const BlockProduct& product) {
   for (; k < product.depth; ++k) add_rows(k, std::integral_constant<int, 1>());
 }
 
+/// For one row and dense panels, where all that counts is how fast the caches give them. Two panels at a time
+/// are two streams, and twice the sums in flight. Gives the number of columns that it has done.
+HWY_FLATTEN int64_t multiply_panel_pairs(const BlockProduct& product) {
+  const bool is_far = product.depth * product.columns * int64_t{sizeof(float)} > l2_bytes() / 2;
+  const float* a = product.a.data + product.a.first[0];
+  const int64_t apart = product.b_panel_stride, pairs = product.columns / (2 * panel_width);
+  const auto place = [](int64_t j, int64_t stride) {
+    return j / panel_vectors * stride + j % panel_vectors * lanes;
+  };
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    const float* b = product.b + 2 * pair * apart;
+    float* c = product.c + 2 * pair * panel_width;
+    Vector sums[2 * panel_vectors];
+    unrolled<2 * panel_vectors>(
+        [&](int64_t j) { sums[j] = product.accumulates ? load(c + j * lanes) : splat(0); });
+    for (const int64_t offset : std::span(product.a.second, product.depth)) {
+      const Vector factor = splat(a[offset]);
+      unrolled<2 * panel_vectors>(
+          [&](int j) { sums[j] = hn::MulAdd(factor, load(b + place(j, apart)), sums[j]); });
+      if (is_far) unrolled<2 * panel_vectors>([&](int j) { prefetch(b + place(j, apart) + 4 * panel_width); });
+      b += panel_width;
+    }
+    unrolled<2 * panel_vectors>([&](int64_t j) { store(sums[j], c + j * lanes); });
+  }
+  return 2 * pairs * panel_width;
+}
+
 /// Takes every strip of `a` past one panel of `b` before the next, which leaves time to fetch that one.
 void multiply(const BlockProduct& product) {
   static constexpr auto tiles =
@@ -125,8 +152,11 @@ void multiply(const BlockProduct& product) {
   const int64_t gap = product.upcoming.empty()
                           ? 0
                           : std::max<int64_t>(product.depth / (std::ssize(product.upcoming) * strip_rows), 1);
-  const float* panel = product.b;
-  for (int64_t column = 0; column < product.columns; column += panel_width, panel += product.b_panel_stride) {
+  const int64_t done =
+      product.rows == 1 && product.b_depth_stride == panel_width ? multiply_panel_pairs(product) : 0;
+  const float* panel = product.b + done / panel_width * product.b_panel_stride;
+  for (int64_t column = done; column < product.columns;
+       column += panel_width, panel += product.b_panel_stride) {
     const int64_t columns = std::min(product.columns - column, panel_width),
                   vectors = ceil_div(columns, lanes);
     const int64_t first_tile = (columns % lanes != 0 ? strip_rows * panel_vectors : 0) + vectors - 1;
