@@ -13,47 +13,29 @@ namespace {
 namespace given {
 enum : std::uint8_t { init_state = 4, init_cell = 7, peephole };
 }
-namespace forward {
-enum : std::uint8_t { projected, recurrent, init_state, mask, lengths, init_cell, peephole };
-}
-namespace backward {
-enum : std::uint8_t {
-  recurrent,
-  results,
-  output_gradient,
-  state_gradient,
-  mask,
-  lengths,
-  previous_cells,
-  gates,
-  cells_gradient,
-  last_cell_gradient,
-  peephole
-};
-}
 
 Tensor plus(const Tensor& x, const Tensor& term) { return term.is_defined() ? x + term : x; }
 
 Tensor state_or_zeros(const Call& call, int input) {
-  const TensorType& results = call.type(backward::results);
+  const TensorType& results = call.type(lstm_backward::results);
   return call.has(input) ? call[input] : zeros(call.graph(), {results.dtype, part(results.shape, 1)});
 }
 
 /// The gradients of the operands that both loops have, from what their gradient loop gave.
 Tensors shared_gradients(const Backward& node, const Timeline& timeline, const Tensors& swept) {
-  using namespace forward;
+  using namespace lstm_forward;
   const Tensor previous = timeline.previous(node.result(0), node[init_state]);
   return {swept[0], outer_sum(swept[0], masked(previous, node[mask])), swept[1],
           node.has(mask) ? previous * per_direction(swept[0], node[recurrent]) : Tensor(), Tensor()};
 }
 
 Types states_of_loop(const Call& call) {
-  const TensorType& state = call.type(forward::init_state);
+  const TensorType& state = call.type(lstm_forward::init_state);
   return {TensorType{state.dtype, joined(Dims{call.type(0).shape[0]}, state.shape)}, state};
 }
 
 TensorType state_of_gradient(const Call& call) {
-  return {call.dtype(backward::results), part(call.type(backward::results).shape, 1)};
+  return {call.dtype(lstm_backward::results), part(call.type(lstm_backward::results).shape, 1)};
 }
 
 Tensors decompose_rnn(const Call& call) {
@@ -65,7 +47,7 @@ Tensors decompose_rnn(const Call& call) {
 }
 
 Tensors sweep_rnn(const Call& call) {
-  using namespace forward;
+  using namespace lstm_forward;
   const auto activation = call->choice<GateActivation>("activation");
   const TensorList found = Timeline{call->flag("reverse"), call[lengths]}.sweep(
       {call[init_state]}, {call[projected], call[mask]}, false,
@@ -78,7 +60,7 @@ Tensors sweep_rnn(const Call& call) {
 }
 
 Tensors rnn_gradient(const Backward& node) {
-  using namespace forward;
+  using namespace lstm_forward;
   const Tensors swept = apply_all(
       "rnn_loop_gradient",
       {node[recurrent], node.result(0), node.gradient(0), node.gradient(1), node[mask], node[lengths]},
@@ -87,7 +69,7 @@ Tensors rnn_gradient(const Backward& node) {
 }
 
 Tensors sweep_rnn_gradient(const Call& call) {
-  using namespace backward;
+  using namespace lstm_backward;
   const auto activation = call->choice<GateActivation>("activation");
   const TensorList found = Timeline{call->flag("reverse"), call[lengths]}.sweep(
       {state_or_zeros(call, state_gradient)}, {call[results], call[output_gradient], call[mask]}, true,
@@ -141,7 +123,7 @@ Tensors decompose_lstm(const Call& call) {
 }
 
 Tensors sweep_lstm(const Call& call) {
-  using namespace forward;
+  using namespace lstm_forward;
   const LstmCell cell = LstmCell::of(call.node().attributes);
   const TensorList found = Timeline{cell.reverse, call[lengths]}.sweep(
       {call[init_state], call[init_cell]}, {call[projected], call[mask]}, false,
@@ -162,7 +144,7 @@ Tensors sweep_lstm(const Call& call) {
 }
 
 Tensors lstm_gradient(const Backward& node) {
-  using namespace forward;
+  using namespace lstm_forward;
   const LstmCell cell = LstmCell::of(node.node().attributes);
   const Timeline timeline{cell.reverse, node[lengths]};
   const Tensor &cells = node.result(3), previous = timeline.previous(cells, node[init_cell]);
@@ -178,7 +160,7 @@ Tensors lstm_gradient(const Backward& node) {
 }
 
 Tensors sweep_lstm_gradient(const Call& call) {
-  using namespace backward;
+  using namespace lstm_backward;
   const LstmCell cell = LstmCell::of(call.node().attributes);
   const TensorList found = Timeline{cell.reverse, call[lengths]}.sweep(
       {state_or_zeros(call, state_gradient), state_or_zeros(call, last_cell_gradient)},
@@ -246,14 +228,15 @@ OpTable detail::lstm_ops() {
        .infer = [](const Call& call) { return Recurrence(call, 1, given::init_state).infer(); },
        .decompose = decompose_rnn},
       {.name = "rnn_loop",
-       .optional_from = forward::mask,
+       .optional_from = lstm_forward::mask,
        .has_optional_results = true,
        .infer = states_of_loop,
        .decompose = sweep_rnn,
        .gradient = rnn_gradient},
       {.name = "rnn_loop_gradient",
-       .optional_from = backward::output_gradient,
-       .infer = [](const Call& call) { return Types{call.type(backward::results), state_of_gradient(call)}; },
+       .optional_from = lstm_backward::output_gradient,
+       .infer =
+           [](const Call& call) { return Types{call.type(lstm_backward::results), state_of_gradient(call)}; },
        .decompose = sweep_rnn_gradient},
       {.name = "lstm",
        .signature = signature(", init_cell, peephole") +
@@ -265,21 +248,21 @@ OpTable detail::lstm_ops() {
        .infer = infer_lstm,
        .decompose = decompose_lstm},
       {.name = "lstm_loop",
-       .optional_from = forward::mask,
+       .optional_from = lstm_forward::mask,
        .has_optional_results = true,
        .infer =
            [](const Call& call) {
              const Types states = states_of_loop(call);
-             return Types{states[0], states[1], states[1], states[0], call.type(forward::projected)};
+             return Types{states[0], states[1], states[1], states[0], call.type(lstm_forward::projected)};
            },
        .decompose = sweep_lstm,
        .gradient = lstm_gradient,
        .results_with_gradient_rule = 4},
       {.name = "lstm_loop_gradient",
-       .optional_from = backward::output_gradient,
+       .optional_from = lstm_backward::output_gradient,
        .infer =
            [](const Call& call) {
-             return Types{call.type(backward::gates), state_of_gradient(call), state_of_gradient(call)};
+             return Types{call.type(lstm_backward::gates), state_of_gradient(call), state_of_gradient(call)};
            },
        .decompose = sweep_lstm_gradient},
   };

@@ -10,14 +10,32 @@
 //     {reverse, activation} -> output?, last_state?
 // "rnn_loop_gradient"  (recurrent, output, output_gradient?, state_gradient?, mask?, lengths?)
 //     -> projected_gradient, init_gradient
-// "lstm_loop"  (projected [T,N,D,4H], recurrent [D,4H,H], init_state, mask?, lengths?, init_cell, peephole?
-// [D,4H])
-//     -> output?, last_state?, last_cell?, cells? [T,N,D,H], gates? [T,N,D,4H]
+// "lstm_loop"  (projected [T,N,D,4H], recurrent [D,4H,H], init_state, mask?, lengths?, init_cell,
+//     peephole? [D,4H]) -> output?, last_state?, last_cell?, cells? [T,N,D,H], gates? [T,N,D,4H]
 // "lstm_loop_gradient"  (recurrent, cells, output_gradient?, state_gradient?, mask?, lengths?,
-// previous_cells, gates,
-//                        cells_gradient?, last_cell_gradient?, peephole?)
+//     previous_cells, gates, cells_gradient?, last_cell_gradient?, peephole?)
 //     -> projected_gradient, init_gradient, init_cell_gradient
 namespace plait::detail {
+
+/// The operands of the loops, and of their gradients.
+namespace lstm_forward {
+enum Position : std::uint8_t { projected, recurrent, init_state, mask, lengths, init_cell, peephole };
+}
+namespace lstm_backward {
+enum Position : std::uint8_t {
+  recurrent,
+  results,
+  output_gradient,
+  state_gradient,
+  mask,
+  lengths,
+  previous_cells,
+  gates,
+  cells_gradient,
+  last_cell_gradient,
+  peephole
+};
+}
 
 inline bool is_lstm_or_rnn_loop(std::string_view operation) {
   return operation.starts_with("lstm_loop") || operation.starts_with("rnn_loop");

@@ -43,7 +43,8 @@ struct Stencil {
   /// Whether the planar method gives each column of the kernel a copy of the input, so that its sums lie
   /// densely.
   bool copies_columns() const {
-    return group_outputs >= 12 && kernel[1] <= 8 && group_inputs * taps() <= 160;
+    return kernel[1] <= 8 && group_outputs >= std::max<int64_t>(12, group_inputs * kernel[1]) &&
+           group_inputs * taps() <= 160;
   }
   int64_t padded_width() const {
     return std::max(before[1] + input[1], (output[1] - 1) * strides[1] + span(1));

@@ -17,7 +17,9 @@ Epilogue::Epilogue(const Kernel& kernel, TileShape largest, int64_t stride)
   for (const Instruction& instruction : kernel.instructions) {
     if (instruction.access < 0 || instruction.dtype != f32) continue;
     const Strides& strides = kernel.accesses[instruction.access].strides;
-    if (strides[1] != 0 && strides[2] == 1) fetched_.push_back(instruction.access);
+    const bool is_transposed =
+        strides[1] == 1 && strides[2] > 1 && kernel.rows() * int64_t{sizeof(float)} > l2_bytes();
+    if ((strides[1] != 0 && strides[2] == 1) || is_transposed) fetched_.push_back(instruction.access);
   }
 }
 
@@ -38,11 +40,19 @@ std::span<const Upcoming> Epilogue::Run::aim(const Index& index) {
     return std::span(upcoming_).first(epilogue_.fetched_.size());
   }
   epilogue_.program_->aim(slots_, epilogue_.kernel_, frame_, index);
-  const std::size_t count = std::min(epilogue_.fetched_.size(), upcoming_.size());
-  for (std::size_t i = 0; i < count; ++i) {
-    const int access = epilogue_.fetched_[i];
-    upcoming_[i] = {reinterpret_cast<const float*>(slots_[access]),
-                    epilogue_.kernel_.accesses[access].strides[1]};
+  std::size_t count = 0;
+  const auto fetch = [&](const Upcoming& matrix) {
+    if (count < upcoming_.size()) upcoming_[count++] = matrix;
+  };
+  for (const int access : epilogue_.fetched_) {
+    const auto* data = reinterpret_cast<const float*>(slots_[access]);
+    const Strides& strides = epilogue_.kernel_.accesses[access].strides;
+    if (strides[2] == 1) {
+      fetch({data, strides[1]});
+    } else {
+      // In a transposed operand each row of the band fetches two of a panel's columns.
+      for (const int64_t first : {0, 1}) fetch({data + first * strides[2], 2 * strides[2], strides[2]});
+    }
   }
   return std::span(upcoming_).first(count);
 }

@@ -129,7 +129,8 @@ HWY_FLATTEN int64_t multiply_panel_pairs(const BlockProduct& product) {
       const Vector factor = splat(a[offset]);
       unrolled<2 * panel_vectors>(
           [&](int j) { sums[j] = hn::MulAdd(factor, load(b + place(j, apart)), sums[j]); });
-      if (is_far) unrolled<2 * panel_vectors>([&](int j) { prefetch(b + place(j, apart) + 4 * panel_width); });
+      if (is_far)
+        unrolled<2 * panel_vectors>([&](int j) { prefetch(b + place(j, apart) + 4 * panel_width); });
       b += panel_width;
     }
     unrolled<2 * panel_vectors>([&](int64_t j) { store(sums[j], c + j * lanes); });
@@ -169,7 +170,7 @@ void multiply(const BlockProduct& product) {
       std::size_t count = 0;
       for (const Upcoming& matrix : product.upcoming) {
         for (int64_t i = row; i < row + rows; ++i)
-          fetched[count++] = matrix.data + i * matrix.row_stride + column;
+          fetched[count++] = matrix.data + i * matrix.row_stride + column * matrix.column_stride;
       }
       tiles[first_tile + (rows - 1) * panel_vectors](
           product, product.a.first + row, panel, product.c + row * product.c_stride + column,

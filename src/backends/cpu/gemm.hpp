@@ -24,6 +24,7 @@ Ints offsets_of(const Window& window);
 struct Upcoming {
   const float* data;
   int64_t row_stride;
+  int64_t column_stride = 1;
 };
 
 inline constexpr std::size_t most_upcoming = 3;

@@ -49,10 +49,10 @@ class PlainCellTask : public RecurrentTask {
 class PlainForwardTask final : public PlainCellTask {
  public:
   PlainForwardTask(const CallStep& step, int threads)
-      : PlainCellTask(step, threads, step.inputs[projected], step.inputs[1], true) {}
+      : PlainCellTask(step, threads, step.inputs[projected], step.inputs[recurrent], true) {}
 
  private:
-  enum Input : std::uint8_t { projected, init_state = 2, mask, lengths, init_cell, peephole };
+  using enum lstm_forward::Position;
   enum Output : std::uint8_t { output, last_state, last_cell, cells, gates };
 
   HWY_FLATTEN void sweep(const Block& block) const override {
@@ -125,21 +125,10 @@ class PlainForwardTask final : public PlainCellTask {
 class PlainBackwardTask final : public PlainCellTask {
  public:
   PlainBackwardTask(const CallStep& step, int threads)
-      : PlainCellTask(step, threads, step.inputs[results], step.inputs[0], false) {}
+      : PlainCellTask(step, threads, step.inputs[results], step.inputs[recurrent], false) {}
 
  private:
-  enum Input : std::uint8_t {
-    results = 1,
-    output_gradient,
-    state_gradient,
-    mask,
-    lengths,
-    previous_cells,
-    gates,
-    cells_gradient,
-    last_cell_gradient,
-    peephole
-  };
+  using enum lstm_backward::Position;
 
   HWY_FLATTEN void sweep(const Block& block) const override {
     const std::vector<BufferView>& in = step_.inputs;
