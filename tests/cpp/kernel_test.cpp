@@ -170,6 +170,7 @@ TEST_F(Kernels, PoolingAndResizing) {
     check_gradients(max_pool_2d(x, options), {x});
     check({resize_by(input({1, 9, 10, 11}), {2, 2}, {.layout = layout})});
   }
+  check({sample_grid(input({2, 3, 9, 11}), input({2, 17, 19, 2}) * 1.25)});
   const auto [values, indices] = max_pool_2d_with_indices(input(special_values(3).reshape({1, 1, 13, 31})));
   check_elements({values, indices}, 0);
 }

@@ -36,6 +36,11 @@ class SampleTask final : public Task {
   static constexpr int64_t band = 256;
 
   struct Neighbour {
+    // An implicit constructor lacks this file's target, so it could not inline those of NEON's vectors.
+    HWY_INLINE Neighbour() {}
+    HWY_INLINE Neighbour(WordVector at, Vector share, Mask inside)
+        : position(at), weight(share), is_inside(inside) {}
+
     WordVector position;
     Vector weight;
     Mask is_inside;
