@@ -74,6 +74,10 @@ def test_3x3_convolution(seed):
     check_convolution(x, weight, padding=[1, seed % 3], padding_end=[seed % 2, 1])
 
 
+def test_3x3_convolution_of_more_images_than_the_cache_holds():
+    check_convolution(random((9, 66, 62, 16)), random((32, 16, 3, 3), seed=1), padding=[1], layout="nhwc")
+
+
 def test_a_short_gru_on_fixed_weights_matches_one_on_fed_weights():
     x, weight = random((6, 3, 390)), random((390, 130), seed=1) / 12
 

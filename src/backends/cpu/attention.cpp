@@ -141,8 +141,14 @@ class ManyQueriesTask final : public AttentionTask {
     std::fill_n(statistics + width, width, 0.0F);
 
     const int64_t end = keys_seen(frame, batch, first, count);
+    // Past the second-level cache, this block's values and the next one's keys are fetched during the scores.
+    const bool is_long = keys() * (depth() + value_depth()) * int64_t{sizeof(float)} > l2_bytes() / 2 &&
+                         k_.row_stride == 1 && v_.column_stride == 1;
     for (int64_t key = 0; key < end; key += key_block_) {
       const int64_t rows = std::min(key_block_, end - key);
+      const std::array<Upcoming, 2> upcoming = {
+          {{v_.at(frame, batch) + v_.rows[key], v_.row_stride},
+           {k_.at(frame, batch) + k_.columns[key] + rows * k_.column_stride, k_.column_stride}}};
       gemm_.multiply({rows,
                       columns,
                       depth(),
@@ -151,7 +157,9 @@ class ManyQueriesTask final : public AttentionTask {
                       width,
                       0,
                       scores,
-                      width});
+                      width,
+                      false,
+                      std::span(upcoming).first(is_long ? 2 : 0)});
       if (mask_.row_stride != 0)
         gemm_.pack({mask, &mask_.columns[key], &mask_.rows[first]}, rows, count, width, biases);
       for (int64_t column = 0; column < columns; column += lanes) {

@@ -131,6 +131,7 @@ class WinogradTask final : public Task {
     const int64_t image = index / tiles_across_ / tiles_down_, stride = input_point_stride_;
     const int64_t top = index / tiles_across_ % tiles_down_ * tile - stencil_.before[0];
     const int64_t left = index % tiles_across_ * tile - stencil_.before[1];
+    const int64_t ahead = (side + tile) * channels_;  // What the tile after next adds.
     std::array<const float*, points> pixels;
     for (int64_t y = top, i = 0; y < top + side; ++y) {
       for (int64_t x = left; x < left + side; ++x) {
@@ -143,6 +144,7 @@ class WinogradTask final : public Task {
       Vector d[points];
       unrolled<side>([&](int row) {
         unrolled<side>([&](int i) { d[row * side + i] = partial.load(pixels[row * side + i] + channel); });
+        if (is_large_) unrolled<tile>([&](int i) { prefetch(pixels[row * side + i] + channel + ahead); });
         to_points<tile, 1>(d + row * side);
       });
       unrolled<side>([&](int column) {
@@ -158,8 +160,21 @@ class WinogradTask final : public Task {
                                 const Block& run) const {
     const int64_t width = gemm_.panel_width, stride = sum_point_stride_, row_stride = run_pixels_ * width;
     auto* pixels = thread_scratch<float>(frame, thread, pixels_);
+    const auto [height, length] = stencil_.output;
+    const int64_t image = run.row / tiles_across_ / tiles_down_,
+                  top = run.row / tiles_across_ % tiles_down_ * tile;
+    const int64_t left = run.row % tiles_across_ * tile;
+    const std::span<const Upcoming> upcoming =
+        is_large_ ? epilogue.aim({0, (image * height + top) * length + left, run.column})
+                  : std::span<const Upcoming>();
     for (int64_t i = 0; i < run.rows; ++i) {
       for (int64_t channel = 0; channel < run.columns; channel += lanes) {
+        for (const Upcoming& matrix : upcoming) {
+          if (matrix.column_stride != 1) continue;
+          unrolled<tile * tile>([&](int64_t k) {
+            prefetch(matrix.data + (k / tile * length + i * tile + k % tile) * matrix.row_stride + channel);
+          });
+        }
         Vector m[points];
         unrolled<side>([&](int column) {
           unrolled<side>([&](int k) {
@@ -175,10 +190,6 @@ class WinogradTask final : public Task {
         });
       }
     }
-    const auto [height, length] = stencil_.output;
-    const int64_t image = run.row / tiles_across_ / tiles_down_,
-                  top = run.row / tiles_across_ % tiles_down_ * tile;
-    const int64_t left = run.row % tiles_across_ * tile;
     for (int64_t y = top; y < std::min(top + tile, height); ++y) {
       epilogue.finish_copy({0, (image * height + y) * length + left, run.column},
                            pixels + (y - top) * row_stride,
@@ -191,6 +202,8 @@ class WinogradTask final : public Task {
   const ContractionStep& step_;
   int64_t tiles_down_, tiles_across_, channels_, input_stride_;
   int64_t input_point_stride_ = 0, sum_point_stride_ = 0, run_pixels_ = 0;
+  /// Whether the images come from beyond the second-level cache, and are worth fetching ahead.
+  bool is_large_ = element_count(stencil_.space()) * int64_t{sizeof(float)} > 2 * l2_bytes();
   Ints in_order_, tile_rows_;
   std::vector<float> zeros_;
   Grid grid_;
