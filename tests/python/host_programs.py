@@ -245,8 +245,10 @@ def in_child(work):
     if (child := os.fork()) == 0:
         signal.alarm(240)
         work()
+        print("the child's work is done", flush=True)
         sys.exit()
-    assert os.waitpid(child, 0)[1] == 0
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code == 0, f"the child ended with {code}"
 
 
 def fork_when_idle():

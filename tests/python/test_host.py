@@ -43,7 +43,7 @@ def test_an_absurd_result_is_an_error(device):
     x = plait.Graph().input("x", "float32", ["n"])
     executable = plait.compile([x + x.reshape([-1, 1])], device=device)
     with pytest.raises(plait.OutOfMemoryError):
-        executable.run({"x": np.zeros(2**22, "float32")})
+        executable.run({"x": np.zeros(2**20, "float32")})
     assert executable.run({"x": np.ones(1, "float32")})[0].item() == 2
 
 

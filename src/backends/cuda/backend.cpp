@@ -127,6 +127,10 @@ class GpuProgram final : public LoadedProgram {
     load_functions(library.options.threads);
   }
 
+  ~GpuProgram() override {
+    if (is_forked()) std::construct_at(&tasks_);  // Overwritten, and so never destroyed.
+  }
+
   std::unique_ptr<Runner> make_runner() const override {
     return cuda::make_runner(gpu_, tasks_, program_.checks);
   }

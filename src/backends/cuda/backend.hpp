@@ -10,7 +10,9 @@ int usable_device_count();
 DeviceDriver& driver(int ordinal);
 /// The driver of "cuda:sm_<architecture>". Its back end compiles kernels; allocating and running are errors.
 DeviceDriver& compile_only_driver(int architecture);
-/// Throws in a child that was forked after the driver had started.
+/// Whether this is a child that was forked after the driver had started. It must not call NVIDIA's libraries,
+/// even to destroy what they made.
+bool is_forked();
 void require_unforked();
 /// `device` is one of the above.
 std::unique_ptr<Backend> make_backend(DeviceDriver& device, const BackendOptions& options);

@@ -21,9 +21,7 @@ constexpr int oldest_driver_version = 12030;
 /// The fork generation in which the driver was started, if it was.
 std::atomic<std::int64_t> started_in = -1;
 
-bool is_forked() { return started_in >= 0 && started_in != fork_generation(); }
-
-/// For a forked child: every call fails without reaching the driver, so destructors need no care.
+/// For a forked child: every call fails without reaching the driver.
 constexpr DriverApi refusing_api = [] {
   DriverApi api = {};
 #define PLAIT_REFUSE_CALL(symbol, ...) api.symbol = [](auto...) { return -1; };
@@ -62,6 +60,8 @@ std::vector<std::string> toolkit_files(std::string_view name, int versions_behin
 }
 
 }  // namespace
+
+bool is_forked() { return started_in >= 0 && started_in != fork_generation(); }
 
 void require_unforked() {
   if (is_forked())

@@ -5,6 +5,7 @@
 #include <list>
 #include <optional>
 
+#include "backends/cuda/backend.hpp"
 #include "core/exit_guard.hpp"
 
 namespace plait::detail::cuda {
@@ -173,6 +174,11 @@ class GpuRunner final : public Runner {
   }
 
   ~GpuRunner() override {
+    if (is_forked()) {
+      // Overwritten, and so never destroyed.
+      std::construct_at(&graphs_);
+      std::construct_at(&report_);
+    }
     const Gpu::Scope scope(gpu_);
     graphs_.clear();
     report_.reset();
