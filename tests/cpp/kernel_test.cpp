@@ -1,4 +1,4 @@
-// Each family of vector kernels against the reference device, at sizes that reach the kernel and leave ragged
+// Each family of CPU kernels against the reference device, at sizes that reach the kernel and leave ragged
 // edges. The Python tests go much further on x86; these need no Python, so they also run under qemu.
 #include <array>
 #include <cmath>
@@ -32,7 +32,7 @@ class Kernels : public ::testing::Test {
   /// To within a fraction of each result's largest element. Integers must be equal.
   void check(const std::vector<Tensor>& outputs, double tolerance = 1e-5) {
     const std::optional<Difference> difference =
-        compare_with_reference(build(outputs, {.threads = 3}), feeds_, {.tolerance = tolerance});
+        compare_with_reference(compile(outputs, {.threads = 3}), feeds_, {.tolerance = tolerance});
     if (!difference) return;
     ADD_FAILURE() << difference->operation << " at " << difference->site << " is off by "
                   << difference->error;
@@ -48,7 +48,7 @@ class Kernels : public ::testing::Test {
   /// Each element to within a fraction of itself, plus `slack`. NaN, infinities and exact zeros must be
   /// equal.
   void check_elements(const std::vector<Tensor>& outputs, double tolerance, double slack = 0) {
-    const Outputs actual = build(outputs).run(feeds_);
+    const Outputs actual = compile(outputs).run(feeds_);
     const Outputs expected = compile(outputs, {.device = "reference"}).run(feeds_);
     for (std::size_t output = 0; output < outputs.size(); ++output) {
       const std::vector<double> found = actual[output].to_vector<double>();
