@@ -4,6 +4,7 @@
 
 #include "compiler/control_flow.hpp"
 #include "compiler/specializer.hpp"
+#include "ir/limits.hpp"
 
 namespace plait::detail {
 namespace {
@@ -136,6 +137,7 @@ Source capture(const std::vector<Tensor>& outputs, const std::vector<Tensor>& up
 
 Program make_program(const Source& source, const Specialization& specialization, const Target& target,
                      const Evaluator& evaluate) {
+  const Allowance allowance = Allowance::for_plan(*source.graph);
   const Dataflow dataflow = specialize(source, specialization, target, evaluate);
   Lowered lowered = lower(dataflow, target, evaluate, specialization.bound_variables);
   std::vector<Preparation> prepared = extract_preparations(lowered, target);

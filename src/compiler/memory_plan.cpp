@@ -213,6 +213,11 @@ void plan_memory(Program& program, const Target& target) {
       program.buffers.push_back({.bytes = bytes});
     }
   }
+  constexpr std::size_t most_bytes = std::size_t{1} << 62;
+  for (std::size_t total = 0; const Buffer& buffer : program.buffers) {
+    if (buffer.bytes > most_bytes - total) fail("the values of the plan take more than 2^62 bytes");
+    total += buffer.bytes;
+  }
   std::vector<Tenant> tenants = find_tenants(program);
   place(tenants, target.smallest_reused_bytes(), program);
   order_steps(program, tenants);

@@ -65,7 +65,8 @@ Window Window::sliced(int axis, const SliceRange& range) const {
   Window result = *this;
   result.offset += range.start * strides[axis];
   result.shape[axis] = range.count;
-  result.strides[axis] *= range.step;
+  // A step that is never taken may be of any size.
+  if (range.count > 1) result.strides[axis] *= range.step;
   return result;
 }
 

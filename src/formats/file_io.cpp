@@ -76,7 +76,7 @@ void working_on(std::string_view verb, const fs::path& path, const std::function
   try {
     work();
   } catch (const std::exception& error) {
-    fail("cannot {} {}: {}", verb, quote(path.string()), error.what());
+    fail_because(error, "cannot {} {}", verb, quote(path.string()));
   }
 }
 

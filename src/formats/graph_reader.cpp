@@ -1,15 +1,15 @@
 // Each node is checked against its operation's signature, and then by its shape rule.
 #include <limits>
 
+#include "core/cancellation.hpp"
 #include "formats/graph_json.hpp"
 #include "formats/json.hpp"
 #include "formats/stored_operations.hpp"
+#include "ir/limits.hpp"
 #include "ops/bodies.hpp"
 
 namespace plait::detail {
 namespace {
-
-constexpr int deepest_rule = 32;
 
 bool is_word(const Json& value, std::string_view word) { return value.is_string() && as_text(value) == word; }
 
@@ -83,7 +83,9 @@ class NodeReader {
         parameters_(std::move(parameters)) {}
 
   void read(const Json& nodes) {
+    check_nesting(depth_);
     for (const Json& stored : as_list(nodes)) {
+      check_cancelled();
       const std::string& operation = as_text(field(stored, "operation"));
       const Json* name = find_field(stored, "name");
       // New nodes take this origin, so that errors name the line that first built them.
@@ -92,7 +94,7 @@ class NodeReader {
       try {
         results_.push_back(read_node(stored, *data_->origin));
       } catch (const std::exception& error) {
-        throw data_->origin->error(error.what());
+        throw data_->origin->error(error);
       }
     }
     data_->origin = nullptr;
@@ -147,6 +149,8 @@ class NodeReader {
     if (origin.operation == "input")
       return graph_.input(origin.name, parse_dtype(as_text(field(stored, "dtype"))),
                           read_shape(field(stored, "shape")));
+    // Any number of variables may name one array, and each gets a copy.
+    Allowance::spend(array_of(stored).size(), Allowance::element_bytes);
     Tensor variable =
         graph_.variable(origin.name, array_of(stored), {.trainable = field(stored, "trainable").get<bool>()});
     variable.freeze(field(stored, "frozen").get<bool>());
@@ -157,7 +161,6 @@ class NodeReader {
     const StoredOperation& operation = stored_operation(name);
     const std::vector<Tensor> operands = resolve(field(stored, "operands"));
     Attributes attributes = read_attributes(field(stored, "attributes"), operation, operands);
-    if (depth_ > deepest_rule) fail("rules and bodies nest more than {} deep", deepest_rule);
     if (name != "custom_gradient") {
       std::vector<Subgraph> bodies;
       if (name == "if" || name == "loop") {

@@ -48,7 +48,24 @@ inline const Json& field(const Json& object, const std::string& key) {
   fail("{} is missing", quote(key));
 }
 
+/// Before parsing, since each bracket would take a hundred bytes.
+inline void check_json_depth(std::string_view text, std::string_view role) {
+  constexpr int deepest = 256;
+  bool in_string = false;
+  int depth = 0;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const char letter = text[at];
+    if (letter == '\\') ++at;
+    if (letter == '"') in_string = !in_string;
+    if (in_string) continue;
+    depth += letter == '[' || letter == '{' ? 1 : letter == ']' || letter == '}' ? -1 : 0;
+    if (depth > deepest) fail("{} is nested more than {} deep", role, deepest);
+    if (depth < 0) return;
+  }
+}
+
 inline Json parse_json(std::string_view text, std::string_view role) {
+  check_json_depth(text, role);
   Json value = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   // The parser takes a zero byte for the end.
   if (!value.is_object() || text.find('\0') != text.npos) fail("{} is not a JSON object", role);

@@ -5,6 +5,7 @@
 #include "formats/file_io.hpp"
 #include "formats/graph_json.hpp"
 #include "formats/safetensors.hpp"
+#include "ir/limits.hpp"
 
 namespace plait {
 
@@ -38,8 +39,7 @@ void check_version(const Metadata& metadata) {
   }
 }
 
-StoredEntryPoints read_file(const std::filesystem::path& path) {
-  const MappedFile file(path);
+StoredEntryPoints read_file(const std::filesystem::path& path, const MappedFile& file) {
   StoredEntryPoints entry_points;
   working_on("load", path, [&] {
     const auto [arrays, metadata] = read_safetensors(file, check_version);
@@ -98,14 +98,18 @@ void Executable::save(const std::filesystem::path& path) const {
 }
 
 Executable load(const std::filesystem::path& path, const LoadOptions& options) {
-  const StoredEntryPoints stored = read_file(path);
+  const MappedFile file(path);
+  const Allowance allowance = Allowance::for_file(file.bytes().size());
+  const StoredEntryPoints stored = read_file(path, file);
   const std::string usual = stored.size() == 1 ? stored.begin()->first : default_entry_point;
   return compile_entry_point(path, stored, options.entry_point.value_or(usual), options);
 }
 
 EntryPoints load_all(const std::filesystem::path& path, const LoadOptions& options) {
   if (options.entry_point) return {{*options.entry_point, load(path, options)}};
-  const StoredEntryPoints stored = read_file(path);
+  const MappedFile file(path);
+  const Allowance allowance = Allowance::for_file(file.bytes().size());
+  const StoredEntryPoints stored = read_file(path, file);
   EntryPoints compiled;
   for (const auto& [name, entry] : stored)
     compiled.emplace(name, compile_entry_point(path, stored, name, options));

@@ -83,7 +83,7 @@ Safetensors read_safetensors(const MappedFile& file,
     try {
       work();
     } catch (const Error& error) {
-      fail("array {}: {}", quote(name), error.what());
+      fail_because(error, "array {}", quote(name));
     }
   };
   for (const auto& entry : as_object(header)) {

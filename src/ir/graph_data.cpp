@@ -5,6 +5,7 @@
 
 #include "core/cancellation.hpp"
 #include "core/process.hpp"
+#include "ir/limits.hpp"
 
 namespace plait::detail {
 
@@ -65,6 +66,8 @@ Tensors add_node(const GraphRef& graph, Node node) {
 }
 
 Tensors append_node(const GraphRef& graph, Node node) {
+  if (graph->nodes.size() == max_nodes) fail("a graph may have at most {} nodes", max_nodes);
+  Allowance::spend_on(node);
   for (const Subgraph& body : node.subgraphs)
     graph->nesting = std::max(graph->nesting, body.graph->nesting + 1);
   node.id = static_cast<int>(graph->nodes.size());

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/limits.hpp"
 #include "ops/collectives.hpp"
 #include "ops/complex.hpp"
 #include "ops/resampling.hpp"
@@ -98,6 +99,10 @@ Tensors apply_in(const GraphRef& graph, std::string_view op, const std::vector<T
     }
     if (involves_complex(node)) require_complex_rule(node);
     if (!graph) fail("needs at least one tensor");
+    // A pass may add a level of its own, such as a recurrent layer's loop.
+    for (const Subgraph& body : node.subgraphs) {
+      if (graph->rewriter == nullptr) check_nesting(body.graph->nesting + 1);
+    }
     return add_node(graph, std::move(node));
   } catch (const Error& error) {
     if (in_pass) throw;

@@ -4,6 +4,7 @@
 #include <complex>
 #include <numbers>
 
+#include "ir/limits.hpp"
 #include "ops/build.hpp"
 
 namespace plait {
@@ -25,6 +26,7 @@ Complex turn(int64_t step, int64_t period, bool inverse) {
 
 /// Pairs in the type of `like`, by row-major position in `shape`.
 Tensor table(const Tensor& like, const Shape& shape, const std::function<Complex(int64_t)>& entry) {
+  Allowance::spend(element_count(shape), Allowance::element_bytes);
   std::vector<double> values;
   for (int64_t i = 0, count = element_count(shape); i < count; ++i) {
     const Complex value = entry(i);

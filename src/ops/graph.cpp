@@ -172,13 +172,19 @@ Tensor Graph::variable(const std::string& name, const Array& initial, const Vari
 NameScope Graph::scope(const std::string& name) const { return {data_, name}; }
 
 std::string Graph::unique_name(const std::string& name) const {
-  std::string candidate = name;
-  for (int count = 1; data_->values_by_name.contains(data_->prefix + candidate) ||
-                      data_->scopes.contains(data_->prefix + candidate);
-       ++count) {
-    candidate = format("{}_{}", name, count);
+  const auto numbered = [&](int64_t count) { return count == 0 ? name : format("{}_{}", name, count); };
+  const auto is_taken = [&](int64_t count) {
+    const std::string full = data_->prefix + numbered(count);
+    return data_->values_by_name.contains(full) || data_->scopes.contains(full);
+  };
+  // Long runs of numbers are bisected, so that naming many layers is not quadratic.
+  int64_t taken = -1, free = 0;
+  while (is_taken(free)) taken = std::exchange(free, free < 32 ? free + 1 : 2 * free);
+  while (free - taken > 1) {
+    const int64_t middle = (taken + free) / 2;
+    (is_taken(middle) ? taken : free) = middle;
   }
-  return candidate;
+  return numbered(free);
 }
 
 std::uint64_t Graph::next_seed() const {

@@ -1,4 +1,5 @@
 // Pooling in 2D and 4D. Both reduce to a window over the last four axes of five.
+#include "ir/limits.hpp"
 #include "ops/kernel_ops.hpp"
 #include "ops/sliding.hpp"
 
@@ -23,9 +24,11 @@ void require_filled_windows(const Slide& slide) {
     return first_tap >= slide.kernel || start + first_tap * slide.dilation >= slide.input;
   };
   bool has_empty = slide.output > 0 && is_empty(slide.output - 1);
-  for (int64_t window = 0; window < slide.output && window * slide.stride < slide.before && !has_empty;
-       ++window)
-    has_empty = is_empty(window);
+  // Later windows can miss the input only by stepping over it, and where they land soon repeats.
+  const int64_t suspects = std::min({slide.output, ceil_div(slide.before, slide.stride),
+                                     slide.dilation > slide.input ? slide.input + 1 : 1});
+  Allowance::spend(std::max<int64_t>(suspects, 0), sizeof suspects);
+  for (int64_t window = 0; window < suspects && !has_empty; ++window) has_empty = is_empty(window);
   if (has_empty)
     fail("padding of {} and {} around a length of {} leaves a window with no element", slide.before,
          slide.after, slide.input);

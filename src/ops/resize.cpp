@@ -1,3 +1,4 @@
+#include "ir/limits.hpp"
 #include "ops/resampling.hpp"
 #include "ops/sliding.hpp"
 #include "plait/ops/resampling.hpp"
@@ -118,6 +119,7 @@ std::vector<Tap> taps_at(const Call& call, const Stretch& stretch, double positi
           ? std::clamp(stretch.scale, 0.5 / static_cast<double>(stretch.input.size()), 1.0)
           : 1;
   const auto radius = static_cast<int64_t>(std::ceil((is_cubic ? 2 : 1) / sharpness));
+  Allowance::spend(2 * radius, sizeof(Tap));
   std::vector<Tap> taps;
   double total = 0;
   for (int64_t step = 1 - radius; step <= radius; ++step) {
@@ -144,6 +146,7 @@ Tensor filtered(const Tensor& x, int axis, const Filter& filter, bool is_weighte
     // The few elements after the axis, such as an image's colours, join it.
     Filter wider;
     for (const std::vector<Tap>& taps : filter) {
+      Allowance::spend(inner * (taps.size() + 2), sizeof(Tap));
       for (int64_t i = 0; i < inner; ++i) {
         for (Tap& tap : wider.emplace_back(taps)) tap.index = tap.index * inner + i;
       }
@@ -153,6 +156,7 @@ Tensor filtered(const Tensor& x, int axis, const Filter& filter, bool is_weighte
   }
   int64_t width = 1;
   for (const std::vector<Tap>& taps : filter) width = std::max(width, std::ssize(taps));
+  Allowance::spend(width * count, sizeof(Tap));
   std::vector<std::int32_t> indices(width * count);
   std::vector<double> weights(indices.size());
   for (int64_t output = 0; output < count; ++output) {
@@ -186,6 +190,7 @@ std::vector<Stretch> passes_of(const Call& call) {
 }
 
 Filter filter_of(const Call& call, const Stretch& stretch) {
+  Allowance::spend(stretch.output.size(), 2 * sizeof(Filter::value_type));
   Filter filter;
   for (int64_t i = 0; i < stretch.output.size(); ++i)
     filter.push_back(taps_at(call, stretch, source_position(call, stretch, i)));
@@ -230,6 +235,7 @@ Tensor resize_gradient(const Backward& node) {
   std::ranges::reverse(passes);
   Tensor gradient = widened(node.gradient());
   for (const Stretch& pass : passes) {
+    Allowance::spend(pass.input.size(), sizeof(Filter::value_type));
     Filter transposed(pass.input.size());
     for (int64_t output = 0; const std::vector<Tap>& taps : filter_of(node, pass)) {
       for (const Tap& tap : taps) transposed[tap.index].push_back({output, tap.weight});

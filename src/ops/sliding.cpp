@@ -94,6 +94,7 @@ Window patches_of(const std::vector<Slide>& slides) {
   std::ranges::transform(slides, padded.begin(), [](const Slide& slide) {
     return slide.before + slide.input + slide.reached_after();
   });
+  element_count(padded);
   Window outputs = Window::dense(padded);
   Window taps = outputs;
   for (int axis = 0; const Slide& slide : slides) {

@@ -82,7 +82,8 @@ struct Phase {
       : outputs{first, ceil_div(slide.input - first, slide.stride), slide.stride},
         dilation(slide.dilation / std::gcd(slide.stride, slide.dilation)) {
     const int64_t step = slide.stride / std::gcd(slide.stride, slide.dilation);
-    for (int64_t tap = slide.kernel - 1; tap >= 0 && tap_count == 0; --tap) {
+    for (int64_t tap = slide.kernel - 1; tap >= std::max<int64_t>(slide.kernel - step, 0) && tap_count == 0;
+         --tap) {
       const int64_t distance = first + slide.before - tap * slide.dilation;
       if (distance % slide.stride != 0) continue;
       taps = {.start = tap, .step = -step};
@@ -164,6 +165,13 @@ Tensor by_columns(const Tensor& x, const Tensor& weight, const Tensor& bias, con
 Tensor decompose_transposed(const Call& call) {
   const Ints order = channels_first_order(call);
   const Tensor x = call[0].permute(order);
+  const Shape shape = pick(call.result_type().sizes(), order);
+  if (type_of(x).size() == 0) {
+    const Tensor bias = call.has(2) ? call[2] : call.graph().full({}, 0, x.dtype());
+    return bias.reshape(joined(Shape{-1}, Shape(x.rank() - 2, 1)))
+        .broadcast_to(shape)
+        .permute(inverse_permutation(order));
+  }
   const std::vector<Slide> slides = transposed_slides(call, part(x.shape(), 2));
   const int64_t groups = call->integer("groups");
   const Tensor weight =
@@ -173,8 +181,7 @@ Tensor decompose_transposed(const Call& call) {
   const bool is_depthwise = groups > 1 && call.sizes(1)[0] == groups && call.sizes(1)[1] == 1;
   const bool suits_phases =
       phases <= most_phases && (call.sizes(1)[1] >= least_phased_channels || is_depthwise);
-  return (suits_phases || type_of(x).size() == 0 ? by_phases : by_columns)(
-             x, weight, call[2], slides, pick(call.result_type().sizes(), order))
+  return (suits_phases ? by_phases : by_columns)(x, weight, call[2], slides, shape)
       .permute(inverse_permutation(order));
 }
 

@@ -42,12 +42,15 @@ class Editor:
     def node(self, operation):
         return next(node for node in self.graph["nodes"] if node["operation"] == operation)
 
-    def load(self, graph=None):
+    def write(self, graph=None):
         text = json.dumps(graph or self.graph).encode()
         self.arrays["graph"] = np.frombuffer(text, np.uint8)
         self.metadata["checksum/graph"] = f"u8[{len(text)}] {xxhash.xxh3_128_hexdigest(text)}"
         self.path.unlink()
         safetensors.numpy.save_file(self.arrays, self.path, self.metadata)
+
+    def load(self, graph=None):
+        self.write(graph)
         return plait.load(self.path)
 
 
@@ -156,7 +159,7 @@ def test_rules_cannot_nest_without_end(path):
     for _ in range(40):
         inner = {**node, "operands": [[2, 0], [2, 0]]}
         node["rule"] = {"nodes": [*parameters, inner], "results": [[3, 0]]}
-    with pytest.raises(plait.Error, match="nest more than"):
+    with pytest.raises(plait.Error, match="nested more than 32"):
         editor.load()
 
 

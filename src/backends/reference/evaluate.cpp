@@ -5,6 +5,7 @@
 
 #include "backends/reference/backend.hpp"
 #include "core/arrays.hpp"
+#include "ir/limits.hpp"
 #include "ir/scalar_math.hpp"
 #include "ops/build.hpp"
 
@@ -114,6 +115,7 @@ Array contract(const Node& node, const Operands& operands) {
   const int64_t depth = element_count(part(operands[1].shape(), batch_rank, depth_end));
   const int64_t columns = element_count(part(operands[1].shape(), depth_end));
   const int64_t rows = node.results[0].size() / batches / columns;
+  Allowance::spend(node.results[0].size(), std::max<int64_t>(depth, 1));
   return in_widest_type(node.results[0].dtype, [&]<class T>(T) {
     const std::vector<T> a = widen<T>(operands[0]);
     const std::vector<T> b = widen<T>(operands[1]);
@@ -166,9 +168,21 @@ Operands top_k_rows(const Node& node, const Array& x) {
   return {select(x, node.results[0], [&](int64_t i) { return i / k * length + columns[i]; }), indices};
 }
 
+/// Folding a few elements costs no more than the node did.
+void pay_for(const Node& node, const Operands& operands) {
+  constexpr int64_t few = 256;
+  int64_t count = node.is("constant") ? 0 : node.results[0].size();
+  for (const Array& operand : operands) {
+    if (node.op->kind != OpKind::view && node.op->kind != OpKind::gather)
+      count = std::max(count, operand.size());
+  }
+  if (count > few) Allowance::spend(count, Allowance::element_bytes);
+}
+
 }  // namespace
 
 std::vector<Array> evaluate(const Node& node, const std::vector<Array>& operands) {
+  pay_for(node, operands);
   switch (node.op->kind) {
     case OpKind::iota: return {Array::from(sequence(0, node.results[0].size()))};
     case OpKind::elementwise: return {elementwise(node, operands)};

@@ -1,12 +1,15 @@
 #include "formats/onnx/importer.hpp"
 
+#include "core/cancellation.hpp"
+#include "ir/limits.hpp"
+
 namespace plait::detail::onnx {
 namespace {
 
 constexpr int64_t first_opset = 7;
 constexpr int64_t last_opset = 29;
-/// Functions are built in place, so a small file could otherwise ask for any amount of work.
-constexpr int64_t max_nodes = 500'000;
+/// Functions are built in place, so each call is paid for, even if it adds nothing to the graph.
+constexpr std::size_t cost_of_node = 1024, cost_of_byte = 8;
 
 int64_t checked_opset(std::optional<int64_t> opset) {
   if (!opset) fail("the model does not say which opset of the standard operators it uses");
@@ -22,7 +25,7 @@ Tensor add_input(const Graph& graph, const ValueInfoProto& input) try {
   if (!input.shape) fail("its rank must be declared");
   return graph.input(std::string(input.name), element_type(input.type), *input.shape);
 } catch (const Error& error) {
-  fail("input {}: {}", quote(input.name), error.what());
+  fail_because(error, "input {}", quote(input.name));
 }
 
 Tensor named_output(const Tensor& tensor, const ValueInfoProto& output) try {
@@ -34,7 +37,7 @@ Tensor named_output(const Tensor& tensor, const ValueInfoProto& output) try {
   const bool is_taken = Access::graph(tensor)->values_by_name.contains(name);
   return is_taken ? tensor.graph().tensor(name) : tensor.named(name);
 } catch (const Error& error) {
-  fail("output {}: {}", quote(output.name), error.what());
+  fail_because(error, "output {}", quote(output.name));
 }
 
 std::string name_of(const NodeProto& node) {
@@ -129,8 +132,8 @@ void Importer::read_initializers(const GraphProto& body, Scope& scope) {
 
 std::vector<Tensor> Importer::call(const GraphProto& body, const std::vector<Tensor>& arguments,
                                    Scope scope) {
-  if (scope.depth > max_nesting) fail("functions and graphs are nested more than {} deep", max_nesting);
-  if (++built_count_ > max_nodes) fail("the model expands to more than {} nodes", max_nodes);
+  check_nesting(scope.depth);
+  Allowance::spend(body.size + scope.arguments.size() * cost_of_byte, cost_of_byte);
   read_initializers(body, scope);
   for (std::size_t i = 0; i < body.inputs.size(); ++i)
     scope.values[body.inputs[i].name] = i < arguments.size() ? arguments[i] : Tensor();
@@ -141,7 +144,8 @@ std::vector<Tensor> Importer::build(const GraphProto& body, Scope& scope) {
   for (int position = 1; const NodeProto& node : body.nodes) {
     const SiteScope site(Site(label_.c_str(), position++));
     try {
-      ++built_count_;
+      check_cancelled();
+      Allowance::spend(cost_of_node + Access::graph(graph_)->prefix.size());
       const std::vector<Tensor> results = translate(node, scope);
       for (std::size_t i = 0; i < node.outputs.size(); ++i) {
         if (node.outputs[i].empty()) continue;
@@ -150,7 +154,7 @@ std::vector<Tensor> Importer::build(const GraphProto& body, Scope& scope) {
           fail("{} already has a value", quote(node.outputs[i]));
       }
     } catch (const Error& error) {
-      fail("{} node {}: {}", node.type, quote(name_of(node)), error.what());
+      fail_because(error, "{} node {}", node.type, quote(name_of(node)));
     }
   }
   std::vector<Tensor> outputs(body.outputs.size());
@@ -197,17 +201,19 @@ using detail::onnx::parse_model;
 Model load(const std::filesystem::path& path, const LoadOptions& options) {
   const detail::MappedFile file(path);
   try {
+    const detail::Allowance allowance = detail::Allowance::for_file(file.bytes().size());
     return Importer(parse_model(file.bytes()), {path, file}, path.filename(), options).run();
-  } catch (const Error& error) {
-    detail::fail("cannot import {}: {}", detail::quote(path.string()), error.what());
+  } catch (const std::exception& error) {
+    detail::fail_because(error, "cannot import {}", detail::quote(path.string()));
   }
 }
 
 Model load(std::span<const std::byte> bytes, const LoadOptions& options) try {
   const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  const detail::Allowance allowance = detail::Allowance::for_file(bytes.size());
   return Importer(parse_model(text), {}, "model", options).run();
-} catch (const Error& error) {
-  detail::fail("cannot import the model: {}", error.what());
+} catch (const std::exception& error) {
+  detail::fail_because(error, "cannot import the model");
 }
 
 }  // namespace plait::onnx

@@ -53,7 +53,6 @@ class Importer {
   Folder folder_{graph_};
   Weights weights_{graph_};
   std::map<std::array<std::string_view, 3>, const FunctionProto*> functions_;
-  int64_t built_count_ = 0;
 };
 
 }  // namespace plait::detail::onnx

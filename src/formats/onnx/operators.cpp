@@ -1,6 +1,7 @@
 #include "formats/onnx/operators.hpp"
 
 #include "formats/onnx/importer.hpp"
+#include "ir/limits.hpp"
 
 namespace plait::detail::onnx {
 namespace {
@@ -60,6 +61,8 @@ Tensor Op::list_at(int input, std::string_view attribute) const {
 const AttributeProto& Op::attribute(std::string_view name) const {
   const auto entry = attributes_.find(name);
   if (entry == attributes_.end()) fail("attribute {} is missing", quote(name));
+  // It may be the caller's, which the body of a function has not paid for.
+  Allowance::spend(entry->second->size);
   read_attributes_.insert(entry->first);
   return *entry->second;
 }

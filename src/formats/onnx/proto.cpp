@@ -3,7 +3,7 @@
 
 #include <protozero/pbf_reader.hpp>
 
-#include "core/text.hpp"
+#include "ir/limits.hpp"
 
 namespace plait::detail::onnx {
 namespace {
@@ -120,7 +120,7 @@ ValueInfoProto parse_value_info(std::string_view message) {
 GraphProto parse_graph(std::string_view message, int depth);
 
 AttributeProto parse_attribute(std::string_view message, int depth) {
-  AttributeProto attribute;
+  AttributeProto attribute{.size = message.size()};
   int64_t type = 0;
   for (Fields fields(message); const unsigned field = fields.next();) {
     switch (field) {
@@ -163,8 +163,8 @@ NodeProto parse_node(std::string_view message, int depth) {
 }
 
 GraphProto parse_graph(std::string_view message, int depth) {
-  if (depth > max_nesting) fail("graphs are nested more than {} deep", max_nesting);
-  GraphProto graph;
+  check_nesting(depth);
+  GraphProto graph{.size = message.size()};
   for (Fields fields(message); const unsigned field = fields.next();) {
     switch (field) {
       case 1: graph.nodes.push_back(parse_node(fields.bytes(), depth)); break;
@@ -187,7 +187,7 @@ void parse_opset(std::string_view message, std::optional<int64_t>& opset) {
 }
 
 FunctionProto parse_function(std::string_view message) {
-  FunctionProto function;
+  FunctionProto function{.body = {.size = message.size()}};
   for (Fields fields(message); const unsigned field = fields.next();) {
     switch (field) {
       case 1: function.name = fields.bytes(); break;

@@ -43,6 +43,8 @@ struct AttributeProto {
   Names texts;
   std::vector<TensorProto> tensors;
   std::vector<GraphProto> graphs;
+  /// In bytes.
+  std::size_t size = 0;
 };
 
 struct NodeProto {
@@ -62,6 +64,8 @@ struct GraphProto {
   std::vector<TensorProto> initializers;
   std::vector<ValueInfoProto> inputs;
   std::vector<ValueInfoProto> outputs;
+  /// The bytes of the message that holds it.
+  std::size_t size = 0;
 };
 
 struct FunctionProto {
@@ -79,9 +83,6 @@ struct ModelProto {
   GraphProto graph;
   std::vector<FunctionProto> functions;
 };
-
-/// How deeply graphs and functions may nest, so that no file can overflow the stack.
-inline constexpr int max_nesting = 48;
 
 ModelProto parse_model(std::string_view bytes);
 

@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "core/arrays.hpp"
+#include "ir/limits.hpp"
 #include "ops/build.hpp"
 #include "plait/ops/quantization.hpp"
 
@@ -11,6 +12,9 @@ namespace plait::detail::onnx {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// How often, on average, a model may copy the elements of its external data.
+constexpr std::size_t most_uses = 8;
 
 void require_bytes(std::size_t given, const ArrayDescriptor& descriptor) {
   if (given != descriptor.byte_size())
@@ -101,7 +105,7 @@ Array TensorReader::read(const TensorProto& tensor) try {
   std::ranges::copy(*tensor.raw, static_cast<char*>(array.data()));
   return array;
 } catch (const Error& error) {
-  fail("tensor {}: {}", quote(tensor.name), error.what());
+  fail_because(error, "tensor {}", quote(tensor.name));
 }
 
 Array TensorReader::read_external(const TensorProto& tensor, const ArrayDescriptor& descriptor) {
@@ -117,19 +121,26 @@ Array TensorReader::read_external(const TensorProto& tensor, const ArrayDescript
     fail("{} is too short: it has {} bytes, and {} are needed from offset {}", quote(location->second), size,
          length, offset);
   }
+  // Any number of tensors may name these bytes, and each may need a copy.
+  Allowance::spend(descriptor.size(), Allowance::element_bytes);
   return file.array(file.bytes().substr(offset, length), descriptor);
 }
 
 const MappedFile& TensorReader::external_file(std::string_view location) {
-  if (const auto entry = external_files_.find(location); entry != external_files_.end()) return entry->second;
+  if (contains(location, '\0')) fail("the location of its external data, {}, is no path", quote(location));
   const fs::path folder = resolved(path_.has_parent_path() ? path_.parent_path() : ".");
   const fs::path named = (folder / location).lexically_normal();
+  const auto refuse = [&] {
+    fail("its external data, {}, lies outside the model's folder", quote(location));
+  };
+  // First by name, so that an error tells nothing of what exists outside.
+  if (fs::path(location).is_absolute() || !is_inside(named, folder)) refuse();
   const fs::path target = resolved(named);
   // Caches of model hubs link both the model and its data to files in one other folder.
-  const bool stays = is_inside(target, folder) || is_inside(target, resolved(path_).parent_path());
-  if (fs::path(location).is_absolute() || !is_inside(named, folder) || !stays)
-    fail("its external data, {}, lies outside the model's folder", quote(location));
-  return external_files_.emplace(location, MappedFile(target)).first->second;
+  if (!is_inside(target, folder) && !is_inside(target, resolved(path_).parent_path())) refuse();
+  const auto [entry, is_new] = external_files_.try_emplace(target, target);
+  if (is_new) Allowance::extend(most_uses * Allowance::element_bytes * entry->second.bytes().size());
+  return entry->second;
 }
 
 }  // namespace plait::detail::onnx

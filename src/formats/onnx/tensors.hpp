@@ -30,7 +30,7 @@ class TensorReader {
 
   std::filesystem::path path_;
   std::optional<MappedFile> file_;
-  std::map<std::string_view, MappedFile> external_files_;
+  std::map<std::filesystem::path, MappedFile> external_files_;
 };
 
 }  // namespace plait::detail::onnx

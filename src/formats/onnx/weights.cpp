@@ -1,5 +1,7 @@
 #include "formats/onnx/weights.hpp"
 
+#include "ir/limits.hpp"
+
 namespace plait::detail::onnx {
 namespace {
 
@@ -24,6 +26,7 @@ void Weights::add(const Tensor& initializer, std::string_view name) {
 }
 
 Tensor Weights::variable(std::string_view name, const Array& value, bool trainable) const {
+  Allowance::spend(value.size(), Allowance::element_bytes);
   // It keeps the file's name, whichever node reads it first.
   std::string& prefix = Access::graph(graph_)->prefix;
   std::string outer = std::exchange(prefix, "");
@@ -44,8 +47,9 @@ void Weights::substitute(const Operator& reader, const NodeProto& node, std::vec
       input = variable(node.inputs[position], value, false);
     } else if (weight.parameter.is_defined()) {
       input = weight.parameter;
-    } else if (value.rank() > 0 && (reader.is_layer || value.size() > 1) && !is_mask(value)) {
-      input = weight.parameter = variable(weight.name, value, true);
+    } else if (value.rank() > 0 && (reader.is_layer || value.size() > 1) && !weight.is_mask) {
+      weight.is_mask = is_mask(value);
+      if (!weight.is_mask) input = weight.parameter = variable(weight.name, value, true);
     }
   }
 }

@@ -18,6 +18,7 @@ class Weights {
     std::string_view name;
     /// Made on first use.
     Tensor parameter = {};
+    bool is_mask = false;
   };
   Tensor variable(std::string_view name, const Array& value, bool trainable) const;
 
