@@ -329,10 +329,13 @@ def fork_after_cuda():
     result = executable.run({"x": ONES})[0]
 
     def work():
+        nonlocal executable, result
         for call in (lambda: works(executable), result.item, lambda: plait.Device("cuda")):
             with pytest.raises(plait.Error, match="does not work across a fork"):
                 call()
         assert works(product("auto"))
+        executable = result = None
+        os._exit(0)  # NVIDIA's driver crashes in an ordinary exit.
 
     in_child(work)
     assert works(executable)

@@ -1,5 +1,6 @@
 """The CUDA back end apart from its kernels: devices, the kernel cache, graphs and memory."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +70,31 @@ def test_an_unwritable_cache_is_no_error(tmp_path):
     assert compile_in_new_process(tmp_path / "file", 10) == []
 
 
+RUN = """
+import numpy as np, plait
+x = plait.Graph().input("x", "float32", [9, 96])
+values = np.arange(9 * 96, dtype="float32").reshape(9, 96)
+results = plait.compile([x.max(1), plait.cumulative_sum(x, 1)], device="cuda").run({"x": values})
+assert (results[0].numpy() == values.max(1)).all() and (results[1].numpy() == values.cumsum(1)).all()
+"""
+
+
+def test_runs_are_right_with_a_shared_a_damaged_or_an_unwritable_cache(tmp_path):
+    require("cuda")
+
+    def run_together(*caches):
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda cache: run_python("-c", RUN, PLAIT_CACHE_DIR=str(cache)), caches))
+        return {entry: entry.read_bytes() for entry in tmp_path.glob("cuda/*")}
+
+    entries = run_together(*[tmp_path] * 4)
+    assert len(entries) == 2
+    for entry, code in entries.items():
+        entry.write_bytes(code[:500] + bytes(1000) + code[1500:])
+    (tmp_path / "file").touch()
+    assert run_together(tmp_path, tmp_path, tmp_path / "file") == entries
+
+
 @pytest.mark.parametrize("architecture", [80, 89])
 def test_hand_kernels_compile_without_clusters(architecture):
     device = f"cuda:sm_{architecture}"
@@ -98,7 +124,10 @@ def test_layers_compile_without_warpgroups(architecture):
 def test_the_general_kernels_give_the_same_results():
     require("cuda")
     tests = [str(Path(__file__).with_name(f"test_cuda_{name}.py")) for name in ("kernels", "layers")]
-    chosen = "16_bit or (gru_teams and cluster and plain) or (every_length and 50257)"
+    chosen = (
+        "16_bit or (gru_teams and cluster and plain) or (every_length and 50257)"
+        " or (gradients_of_attention and odd) or (heads_share and window)"
+    )
     run_python("-m", "pytest", "-p", "no:cacheprovider", *tests, "-k", chosen, PLAIT_CUDA_TARGET="general")
 
 

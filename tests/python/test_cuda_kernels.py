@@ -68,6 +68,19 @@ def test_reductions_across_memory(shape, axes):
     assert_same(largest, x.max(axes) - 3)
 
 
+@pytest.mark.parametrize(("reverse", "exclusive"), [(False, False), (True, True)])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((1, 9_000_001), "int32"), ((3, 140_000), "float32"), ((2, 65_536), "int64")],
+    ids=str,
+)
+def test_running_totals_of_long_rows(shape, dtype, reverse, exclusive):
+    x = integers(shape, dtype, 1 << 40 if dtype == "int64" else 9)
+    (totals,) = on_gpu(lambda a: plait.cumulative_sum(a, -1, reverse=reverse, exclusive=exclusive), x)
+    order = slice(None, None, -1 if reverse else 1)
+    assert_same(totals, x[:, order].cumsum(1, dtype)[:, order] - x * exclusive)
+
+
 def test_idle_threads_do_not_fail_a_check_on_a_reduced_index():
     x = random((3, 5))
     assert_same(
@@ -75,7 +88,15 @@ def test_idle_threads_do_not_fail_a_check_on_a_reduced_index():
     )
 
 
-PRODUCTS = [(64, 784, 256), (1, 768, 3072), (300, 5, 500), (700, 90, 900), (24, 40_000, 9), (513, 517, 515)]
+PRODUCTS = [
+    (64, 784, 256),
+    (1, 768, 3072),
+    (300, 5, 500),
+    (700, 90, 900),
+    (24, 40_000, 9),
+    (513, 517, 515),
+    (130, 4001, 70),
+]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -225,12 +246,15 @@ def test_pooling_of_neighbouring_windows(options, dtype):
 @pytest.mark.parametrize(
     ("batch", "units", "dtype"),
     [
+        pytest.param(5, 7, "float32", id="one warp"),
+        pytest.param(9, 50, "float32", id="a few warps"),
         pytest.param(1300, 40, "float32", id="one block"),
         pytest.param(700, 100, "bfloat16", id="one block on tensor cores"),
         pytest.param(37, 200, "float32", id="a cluster"),
         pytest.param(150, 250, "float16", id="a cluster on tensor cores"),
         pytest.param(70, 300, "float32", id="a grid"),
         pytest.param(11, 601, "float16", id="a grid on tensor cores"),
+        pytest.param(500, 512, "float16", id="a grid with many sequences"),
         pytest.param(2, 1100, "float32", id="weights beyond the registers"),
     ],
 )

@@ -72,6 +72,48 @@ def test_16_bit_weights_of_odd_sizes(depth, columns):
     assert_same(*on_gpu(lambda a: a @ a.graph.constant(weight), x), widen(x) @ widen(weight))
 
 
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "dtype"), [(1, 4104, 1032, "float16"), (7, 520, 8200, "bfloat16")]
+)
+def test_a_few_16_bit_rows_times_large_weights(rows, depth, columns, dtype):
+    x, weight = signs((rows, 8 + depth), dtype), signs((depth, columns), dtype, 1)
+    bias = signs(columns, dtype, 2)
+    (result,) = on_gpu(lambda a, b: (a[:, 8:] @ a.graph.constant(weight) + b).relu(), x, bias)
+    product = (widen(x[:, 8:]) @ widen(weight)).astype(dtype)
+    assert_same(result, np.maximum(widen(product) + widen(bias), 0))
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("rows", "depth", "dtype", "bits", "block", "has_zero"),
+    [
+        (1, 2600, "int8", 8, 0, False),
+        (9, 40, "uint8", 8, 0, True),
+        (16, 1184, "int8", 4, 32, True),
+        (13, 1344, "int8", 8, 64, True),
+        (32, 4352, "uint8", 4, 256, False),
+    ],
+)
+def test_quantised_weights_stay_quantised(rows, depth, dtype, bits, block, has_zero, precision):
+    rng, columns = np.random.default_rng(0), 102
+    lowest, groups = -(2 ** (bits - 1)) * (dtype == "int8"), -(-depth // (block or depth))
+    levels, zero = (
+        rng.integers(lowest, lowest + 2**bits, (n, columns)).astype(dtype) for n in (depth, groups)
+    )
+    # Powers of two, so that every product and sum is exact.
+    scale, x = (2.0 ** rng.integers(-6, -3, zero.shape)).astype(precision), signs((rows, depth), precision)
+
+    def build(a):
+        stored, scales, zeros = map(a.graph.constant, (levels, scale, zero))
+        stored = plait.unpack_4bit(plait.pack_4bit(stored), dtype) if bits == 4 else stored
+        options = {"axis": 0, "block_size": block or depth, "zero_point": zeros if has_zero else None}
+        return a @ plait.dequantize(stored, scales, **options)
+
+    zeros, scales = (np.repeat(p.astype("f8"), block or depth, 0)[:depth] for p in (zero * has_zero, scale))
+    assert_close(*on_gpu(build, x), widen(x) @ ((levels - zeros) * scales), 0.25)
+    assert ("quantized_matmul" in plan_of(build, x)) == (rows <= (16 if precision == "float32" else 32))
+
+
 def test_a_16_bit_product_of_batches_and_slices():
     a, b = signs((3, 70, 5, 48), "float16"), signs((3, 5, 104, 56), "float16", 1)
     (result,) = on_gpu(lambda x, y: x.transpose(1, 2) @ y[..., 8:].transpose(), a, b)
@@ -176,6 +218,29 @@ def test_a_large_convolution_with_an_epilogue_keeps_nan(dtype, groups):
     assert_close(result, np.maximum(expected, 0), 4)
 
 
+@pytest.mark.parametrize(
+    ("images", "options"),
+    [
+        ((9, 64, 36, 40), {"padding": 1}),
+        ((11, 72, 35, 37), {"padding": [0, 3], "padding_end": [1, 2]}),
+        ((11, 33, 37, 72), {"padding": 1, "layout": "nhwc"}),
+    ],
+    ids=str,
+)
+def test_convolutions_by_winograds_method(images, options):
+    channels = images[3 if "layout" in options else 1]
+    arrays = random(images), scaled((80, channels, 3, 3), "float32"), random(80, seed=2)
+
+    def layer(a, w, b):
+        return plait.convolution(a, w, bias=b, **options)
+
+    def build(*inputs):
+        return [layer(*inputs), gradient_of(layer)(*inputs)[0]]
+
+    assert_all_close(on_gpu(build, *arrays), evaluate(build, list(map(widen, arrays)), "cpu"), 8)
+    assert "winograd_gather" in plan_of(layer, *arrays)
+
+
 def test_algorithms_that_are_chosen_by_timing():
     arrays = random((8, 48, 30, 30)), scaled((64, 48, 3, 3), "float32"), scaled((500, 900), "float32")
 
@@ -211,7 +276,7 @@ def attention_operands(batch, queries, keys, heads, width, value_width, dtype):
 MASKS = {
     "none": lambda queries, keys: [],
     "padding": lambda queries, keys: [np.where(np.arange(keys) < keys // 3, -np.inf, random((1, keys)))],
-    "causal": lambda queries, keys: [np.where(np.tri(queries, keys, keys - queries), 0, -np.inf)],
+    "causal": lambda queries, keys: [np.where(np.tri(queries, keys, max(keys - queries, 0)), 0, -np.inf)],
 }
 
 
@@ -238,7 +303,9 @@ def test_attention(sizes, mask):
     "sizes",
     [
         pytest.param((2, 77, 201, 2, 40, 24, "bfloat16"), id="odd"),
-        pytest.param((1, 130, 700, 2, 128, 128, "float16"), id="wide"),
+        pytest.param((3, 330, 261, 2, 32, 16, "float16"), id="narrow"),
+        pytest.param((1, 130, 700, 2, 128, 96, "float16"), id="wide"),
+        pytest.param((16, 133, 140, 25, 72, 128, "bfloat16"), id="wide and many"),
         pytest.param((2, 1024, 1024, 8, 64, 64, "float16"), id="long"),
     ],
 )
@@ -252,6 +319,26 @@ def test_the_gradients_of_attention(sizes, mask):
     assert_all_close(on_gpu(build, *operands, *masks), expected_attention(*operands, *map(widen, masks)), 2)
     plan = plan_of(build, *operands, *masks)
     assert plan.count("attend(") == plan.count("attend_backward(") == 1
+
+
+SHARED_MASKS = {
+    "causal": lambda ahead: np.where(ahead <= 0, 0, -np.inf),
+    "a window": lambda ahead: np.where(abs(ahead) < 100, 0, -np.inf),
+    "a slope": lambda ahead: np.where(ahead <= 300, np.maximum(ahead, 0) / -64, -np.inf),
+    "a finite block": lambda ahead: np.where((ahead <= 0) | (np.arange(803) < 200), 0, -3e38),
+}
+
+
+@pytest.mark.parametrize("mask", SHARED_MASKS)
+@pytest.mark.parametrize("width", [32, 128])
+def test_long_attention_with_a_mask_that_its_heads_share(width, mask):
+    operands = attention_operands(2, 701, 803, 8, width, width, "bfloat16")
+    entries = SHARED_MASKS[mask](np.arange(803) - np.arange(701)[:, None]).astype("bfloat16")
+
+    def build(*inputs):
+        return [attend(*inputs), *gradient_of(attend)(*inputs)[:3]]
+
+    assert_all_close(on_gpu(build, *operands, entries), expected_attention(*operands, widen(entries)), 2)
 
 
 def attend_with(**options):

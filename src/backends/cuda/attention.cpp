@@ -76,6 +76,26 @@ bool has_kernel(const Call& call) {
   return (queries <= 2 || is_small) && has_vector_rows(call[1].transpose()) && has_vector_rows(call[2]);
 }
 
+/// The `key_ends` and `open_keys` of a mask that is read many times over, so that the kernels pass over what
+/// it blocks, and read it only where it varies. A causal one then costs little more than the flag.
+std::optional<std::array<Tensor, 2>> bounds_of(const Tensor& mask) {
+  const Window window = window_in_memory(mask);
+  Tensor distinct = mask;
+  for (int64_t axis = 0; axis + 1 < mask.rank(); ++axis) {
+    if (window.strides[axis] == 0) distinct = distinct.slice(axis, {0, 1});
+  }
+  const int64_t keys = window.shape.back();
+  if (std::min(rows_of(window.shape), keys) < 256 || window.size() < int64_t{1} << 23 ||
+      4 * type_of(distinct).size() > window.size())
+    return std::nullopt;
+  const Tensor entries = widened(distinct), positions = mask.graph().iota({keys}, 0, i32);
+  const Tensor is_outweighed = entries < entries.max(-1, true) - 1e30;
+  const Tensor ends = where(is_outweighed, 0, positions + 1).max(-1);
+  const Tensor open = where(entries == 0, keys, positions).min(-1);
+  const Shape rows = part(window.shape, 0, mask.rank() - 1);
+  return std::array{ends.to(i64).broadcast_to(rows), open.to(i64).broadcast_to(rows)};
+}
+
 }  // namespace
 
 Window result_window(const Shape& shape, bool heads_inside) {
@@ -89,9 +109,15 @@ std::optional<Tensors> rewrite_attention(const Call& call) {
   const auto unless_causal = [&](int input) {
     return call.has(input) && !call->flag("is_causal") ? call[input] : Tensor();
   };
-  const std::vector<Tensor> operands = {with_vector_rows(call[0]), with_vector_rows(call[1].transpose()),
-                                        with_vector_rows(call[2]), unless_causal(3),
-                                        unless_causal(is_gradient ? 5 : 4)};
+  const Tensor mask = unless_causal(3);
+  const auto bounds = mask.is_defined() && is_half(call.dtype(0)) ? bounds_of(mask) : std::nullopt;
+  const auto [ends, open] = bounds.value_or(std::array{unless_causal(is_gradient ? 5 : 4), Tensor()});
+  const std::vector<Tensor> operands = {with_vector_rows(call[0]),
+                                        with_vector_rows(call[1].transpose()),
+                                        with_vector_rows(call[2]),
+                                        mask,
+                                        ends,
+                                        open};
   // Heads that were split from one row are likely to be joined again, which is then free.
   const Strides strides = window_in_memory(call[0]).strides;
   const auto rank = std::ssize(strides);

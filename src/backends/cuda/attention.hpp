@@ -5,16 +5,18 @@
 
 // Attention that never stores its scores, as this back end's own operations:
 //
-// "attend"  (q [B...,M,D], k [B...,N,D], v [B...,N,E], mask? [B...,M,N], key_ends? [B...,M])
+// "attend"  (q [B...,M,D], k [B...,N,D], v [B...,N,E], mask? [B...,M,N], key_ends? [B...,M],
+//            open_keys? [B...,M])
 //     {scale, zeroes_nan, is_causal, heads_inside} -> output [B...,M,E], statistics? f32 [2,B...,M]
 //     The rows of q, k and v are runs of aligned vectors. With `is_causal` there is no mask. With
-//     `heads_inside`, the last batch axis of the output follows M instead.
-// "attend_backward"  (the same five, output, output gradient, statistics) {the same}
+//     `heads_inside`, the last batch axis of the output follows M instead. A query's mask is zero for its
+//     first `open_keys`.
+// "attend_backward"  (the same six, output, output gradient, statistics) {the same}
 //     -> the gradients of q, k and v, each with its axes as the output has them. For 16-bit types.
 namespace plait::detail::cuda {
 
 namespace attend {
-enum Input : std::uint8_t { q, k, v, mask, key_ends, output, gradient, statistics };
+enum Input : std::uint8_t { q, k, v, mask, key_ends, open_keys, output, gradient, statistics };
 }
 
 /// For `Target::rewrite`, on an "attention" or an "attention_gradient".

@@ -1,4 +1,4 @@
-// The launches of `kernels/attention.cu` and `kernels/attention_tiles.cu`.
+// The launches of `kernels/attention*.cu`.
 #include <algorithm>
 
 #include "backends/cuda/attention.hpp"
@@ -10,20 +10,40 @@ namespace {
 using namespace attend;
 
 constexpr int64_t block_threads = 128;
-/// The rows that a block owns on the tensor cores.
-constexpr int64_t tile = 64;
-constexpr int64_t facts_bytes = 16;
+/// What the keys are cut into parts by.
+constexpr int64_t key_run = 64;
+
+/// How a kernel on the tensor cores cuts up its work. `kernels/row_tiles.cu` explains it.
+struct Tiling {
+  bool warpgroups = false;
+  /// The rows that a block owns, and those that it meets at a time.
+  int64_t own_rows = 64;
+  int64_t tile = 64;
+  int64_t stages = 2;
+  int64_t resident_blocks = 0;
+
+  int64_t threads() const { return 2 * own_rows; }
+  int64_t row_bytes(int64_t width) const {
+    return 2 * (warpgroups ? std::max<int64_t>(power_of_two_above(width), 32) : round_up(width, 16) + 8);
+  }
+  std::string settings() const {
+    return format(
+        "static constexpr bool warpgroups = {};\n"
+        "static constexpr int threads = {}, tile = {}, stages = {};\n",
+        warpgroups, threads(), tile, stages);
+  }
+};
 
 /// Writes a step's operands, for a kernel in which `batch` is defined.
 class AttentionWriter {
  public:
   AttentionWriter(const CallStep& step, const StepContext& context)
-      : step_(step), scratch_(context.scratch), part_keys_(keys()) {
+      : step_(step), hardware_(context.hardware), scratch_(context.scratch), part_keys_(keys()) {
     // Joining parts takes a second launch, which a few hundred keys do not pay for.
-    if (step.op->name != "attend" || keys() <= (block_queries() == 1 ? 4 : 8) * tile) return;
+    if (step.op->name != "attend" || keys() <= (block_queries() == 1 ? 4 : 8) * key_run) return;
     const int64_t wanted_blocks = int64_t{context.hardware.processors} * (block_queries() == 1 ? 8 : 2);
-    const int64_t parts = std::min(wanted_blocks / (batches() * query_tiles()), keys() / (2 * tile));
-    part_keys_ = round_up(ceil_div(keys(), std::clamp<int64_t>(parts, 1, 64)), tile);
+    const int64_t parts = std::min(wanted_blocks / (batches() * query_tiles()), keys() / (2 * key_run));
+    part_keys_ = round_up(ceil_div(keys(), std::clamp<int64_t>(parts, 1, 64)), key_run);
   }
 
   Launches forward() const {
@@ -31,7 +51,10 @@ class AttentionWriter {
     return {{attention(), join_parts()}, batches() * parts() * part_size() * bytes_in(f32)};
   }
   Launches backward() const {
-    return {{gradients(false), gradients(true)}, batches() * queries() * facts_bytes};
+    Launches launches = {{find_facts(), gradients(true), gradients(false)},
+                         batches() * 2 * facts_pitch() * bytes_in(f32)};
+    launches.kernels.back().is_beside_last = true;
+    return launches;
   }
 
  private:
@@ -42,26 +65,49 @@ class AttentionWriter {
   int64_t keys() const { return rows_of(shape(k)); }
   int64_t key_width() const { return shape(k).back(); }
   int64_t value_width() const { return shape(v).back(); }
-  int64_t block_queries() const { return attends_by_row(step_.inputs[q].dtype, queries()) ? 1 : tile; }
+  int64_t block_queries() const {
+    return attends_by_row(step_.inputs[q].dtype, queries()) ? 1 : forward_tiling().own_rows;
+  }
   int64_t query_tiles() const { return ceil_div(queries(), block_queries()); }
   int64_t parts() const { return ceil_div(keys(), part_keys_); }
   int64_t part_size() const { return queries() * (value_width() + 2); }
+  int64_t facts_pitch() const { return round_up(queries(), 4); }
+  int64_t widest() const { return std::max(key_width(), value_width()); }
   /// Of a `TilePair`.
-  unsigned tile_bytes(int64_t rows) const {
-    return static_cast<unsigned>(2 * rows * (round_up(key_width(), 16) + round_up(value_width(), 16) + 16));
+  int64_t row_bytes(const Tiling& tiling) const {
+    return tiling.row_bytes(key_width()) + tiling.row_bytes(value_width());
   }
 
-  KernelWriter start(std::string name) const {
+  Tiling forward_tiling() const {
+    // A warpgroup takes 64 queries, however few there are.
+    if (!hardware_.has_warpgroups() || queries() <= 32) return {};
+    return {.warpgroups = true, .resident_blocks = widest() > 64 ? 2 : 4};
+  }
+
+  Tiling gradient_tiling(bool owns_keys) const {
+    // Wide rows leave less room for the scores.
+    if (!hardware_.has_warpgroups()) return {.tile = widest() > 64 ? 32 : 64};
+    if (widest() <= 64)
+      return {.warpgroups = true, .stages = 3, .resident_blocks = owns_keys && widest() > 32 ? 2 : 3};
+    // Two warpgroups share what they fetch, which pays once there are blocks enough.
+    const bool is_large =
+        batches() * (owns_keys ? keys() : queries()) >= 3 * int64_t{128} * hardware_.processors;
+    return is_large ? Tiling{.warpgroups = true, .own_rows = 128, .stages = 3}
+                    : Tiling{.warpgroups = true, .resident_blocks = 2};
+  }
+
+  KernelWriter start(std::string name, std::string_view file, std::string_view settings = "") const {
     int64_t largest = batches() * std::max({parts() * part_size(), queries() * key_width(),
                                             keys() * std::max(key_width(), value_width())});
     for (const BufferView& input : step_.inputs) {
       if (input.buffer >= 0) largest = std::max(largest, reach(input.window.shape, input.window.strides));
     }
-    KernelWriter out(std::move(name), "attention_tiles.cu", largest);
-    out.declare(format(
-        "struct Plan {{\nusing T = {};\nstatic constexpr int key_width = {}, value_width = {};\n"
-        "static constexpr bool zeroes_nan = {}, is_split = {};\n}};",
-        step_.inputs[q].dtype, key_width(), value_width(), step_.attributes.flag("zeroes_nan"), parts() > 1));
+    KernelWriter out(std::move(name), file, largest);
+    out.declare(
+        format("struct Plan {{\nusing T = {};\nstatic constexpr int key_width = {}, value_width = {};\n"
+               "static constexpr bool zeroes_nan = {}, is_split = {};\n{}}};",
+               step_.inputs[q].dtype, key_width(), value_width(), step_.attributes.flag("zeroes_nan"),
+               parts() > 1, settings));
     return out;
   }
 
@@ -90,7 +136,13 @@ class AttentionWriter {
                                   out.index(batches() * queries())}));
   }
 
+  std::string facts(const std::string& data, KernelWriter& out) const {
+    const std::string pitch = out.index(facts_pitch());
+    return format("{{{} + batch * 2 * {}, {}}}", data, pitch, pitch);
+  }
+
   void define_mask(KernelWriter& out) const {
+    out.line("const KeyBounds bounds = {{{}}};", join({input(key_ends, out), input(open_keys, out)}));
     const BufferView& view = step_.inputs[mask];
     if (view.buffer < 0) return out.line("ComputedMask<{}> mask;", step_.attributes.flag("is_causal"));
     const bool has_vectors =
@@ -112,29 +164,39 @@ class AttentionWriter {
   }
 
   KernelLaunch attention() const {
-    KernelWriter out = start("attention");
+    const Tiling tiling = block_queries() == 1 ? Tiling() : forward_tiling();
+    KernelWriter out = start("attention", "attention_tiles.cu", tiling.settings());
     // The last queries have the most keys under a causal mask, so they go first.
     out.line("Index batch = gridDim.x - 1 - blockIdx.x;");
     out.line("const Index first = {}.split(batch) * {};", out.divisor(query_tiles()), block_queries());
     out.line("const Index part = {}.split(batch);", out.divisor(parts()));
     out.line("const Index part_keys = {};", out.index(part_keys_));
     define_mask(out);
-    out.line("const Index limit = key_limit<{}, decltype(mask)>({});", block_queries(),
-             join({input(key_ends, out), "first", out.index(queries()), out.index(keys())}));
+    const std::string own_queries = format("<{}, decltype(mask)>({})", block_queries(),
+                                           join({"first", out.index(queries()), out.index(keys())}));
+    out.line("const Index limit = bounds.end{};", own_queries);
     out.line("const Attention<Plan, decltype(mask)> work = {{{}}};",
              join({input(q, out), input(k, out), input(v, out), "mask", results(out),
                    out.number(step_.attributes.real("scale"), f32), "first", out.index(queries()),
                    "part * part_keys", "least(part * part_keys + part_keys, limit)"},
                   ",\n"));
-    out.call(block_queries() == 1 ? format("attend_by_row<{}>", block_threads) : "attend_by_tile", {"work"});
-    KernelLaunch launch = out.finish(batches() * parts() * query_tiles(), block_threads);
-    if (block_queries() > 1) launch.source.shared_bytes = 2 * tile_bytes(tile);
+    if (block_queries() == 1) {
+      out.call(format("attend_by_row<{}>", tiling.threads()), {"work"});
+    } else {
+      out.call("attend_by_tile", {"work", tiling.warpgroups ? "bounds.masked_from" + own_queries : "0"});
+    }
+    out.keep_resident(tiling.resident_blocks);
+    KernelLaunch launch = out.finish(batches() * parts() * query_tiles(), tiling.threads());
+    const int64_t query_bytes = tiling.warpgroups ? tiling.own_rows * tiling.row_bytes(key_width()) : 0;
+    if (block_queries() > 1)
+      launch.source.shared_bytes =
+          static_cast<unsigned>(tiling.stages * tiling.tile * row_bytes(tiling) + query_bytes);
     return launch;
   }
 
   KernelLaunch join_parts() const {
     const int64_t count = batches() * queries() * value_width();
-    KernelWriter out = start("join_attention");
+    KernelWriter out = start("join_attention", "attention.cu");
     out.line("Index batch = Index(blockIdx.x) * blockDim.x + threadIdx.x, part = 0;");
     out.line("if (batch >= {}) return;", out.index(count));
     out.line("const int column = {}.split(batch);", out.divisor(value_width()));
@@ -145,29 +207,45 @@ class AttentionWriter {
     return out.finish(ceil_div(count, block_threads), block_threads);
   }
 
+  KernelLaunch find_facts() const {
+    constexpr int64_t threads = 256, block_rows = threads / 8;
+    const int64_t tiles = ceil_div(facts_pitch(), block_rows);
+    KernelWriter out = start("attention_facts", "attention_gradient.cu");
+    out.line("Index batch = blockIdx.x;");
+    out.line("const Index query = {}.split(batch) * {} + threadIdx.x / 8;", out.divisor(tiles), block_rows);
+    out.call("find_facts<Plan, Plan::T>",
+             {input(output, out), input(gradient, out), planes(out.input(step_.inputs[statistics]), out),
+              facts(out.output(scratch_, f32), out), "query", out.index(queries())});
+    return out.finish(batches() * tiles, threads);
+  }
+
   KernelLaunch gradients(bool owns_keys) const {
-    const int64_t tiles = ceil_div(owns_keys ? keys() : queries(), tile);
-    KernelWriter out = start("attention_gradient");
+    const Tiling tiling = gradient_tiling(owns_keys);
+    const int64_t tiles = ceil_div(owns_keys ? keys() : queries(), tiling.own_rows);
+    KernelWriter out =
+        start(owns_keys ? "attention_to_keys" : "attention_to_queries", "attention_gradient.cu",
+              tiling.settings() + format("static constexpr bool owns_keys = {};\n", owns_keys));
     out.line("Index batch = {};", owns_keys ? "blockIdx.x" : "gridDim.x - 1 - blockIdx.x");
-    out.line("const Index first = {}.split(batch) * own_rows;", out.divisor(tiles));
+    out.line("const Index first = {}.split(batch) * {};", out.divisor(tiles), tiling.own_rows);
     define_mask(out);
     out.line("const AttentionGradient<Plan, decltype(mask)> work = {{{}}};",
-             join({input(q, out), input(k, out), input(v, out), input(output, out), input(gradient, out),
-                   "mask", input(key_ends, out), planes(out.input(step_.inputs[statistics]), out),
-                   join({out.parameter("QueryFacts*", {Word::address(scratch_, u8)}), out.index(queries())},
-                        " + batch * "),
+             join({input(q, out), input(k, out), input(v, out), input(gradient, out), "mask", "bounds",
+                   planes(out.input(step_.inputs[statistics]), out), facts(out.input(scratch_, f32), out),
                    result(0, q, q, out), result(1, k, k, out), result(2, v, v, out),
                    out.number(step_.attributes.real("scale"), f32), out.index(queries()), out.index(keys()),
                    "first"},
                   ",\n"));
-    out.line("work.run<{}>();", owns_keys);
-    KernelLaunch launch = out.finish(batches() * tiles, block_threads);
-    launch.source.shared_bytes =
-        tile_bytes(tile) + 2 * tile_bytes(std::max(key_width(), value_width()) > 64 ? tile / 2 : tile);
+    out.line("work.run();");
+    out.keep_resident(tiling.resident_blocks);
+    KernelLaunch launch = out.finish(batches() * tiles, tiling.threads());
+    const int64_t streamed_bytes = row_bytes(tiling) + 2 * bytes_in(f32);
+    launch.source.shared_bytes = static_cast<unsigned>(tiling.own_rows * row_bytes(tiling) +
+                                                       tiling.stages * tiling.tile * streamed_bytes);
     return launch;
   }
 
   const CallStep& step_;
+  Hardware hardware_;
   int scratch_;
   /// The keys that one block takes.
   int64_t part_keys_;

@@ -1,6 +1,7 @@
 #include "backends/cuda/backend.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "backends/cuda/attention.hpp"
 #include "backends/cuda/convolution.hpp"
@@ -13,6 +14,8 @@
 #include "backends/cuda/pooling.hpp"
 #include "backends/cuda/runner.hpp"
 #include "backends/cuda/tensor_product.hpp"
+#include "backends/cuda/thin_product.hpp"
+#include "backends/cuda/winograd.hpp"
 #include "ops/cumulative.hpp"
 #include "ops/kernel_ops.hpp"
 
@@ -33,6 +36,8 @@ HandKernel find_hand_kernel(std::string_view operation) {
       {"reinterpret", reinterpret_launches},
       {"attend", attention_launches},
       {"attend_backward", attention_gradient_launches},
+      {"winograd_spread", winograd_launches},
+      {"winograd_gather", winograd_launches},
       {"scatter_add", scatter_add_launches},
       {"scatter_rows", scatter_rows_launches},
       {"eliminate", eliminate_launches},
@@ -64,6 +69,7 @@ Launches call_launches(const CallStep& call, const StepContext& context) {
 
 KernelLaunch product_launch(const ContractionStep& step, const StepContext& context) {
   if (runs_by(step, Method::depthwise)) return depthwise_launch(step, Convolution::of(*step.form), context);
+  if (is_thin_product(step)) return thin_product_launch(step, context);
   return is_tensor_product(step) ? tensor_product_launch(step, context) : contraction_launch(step, context);
 }
 
@@ -114,14 +120,13 @@ class GpuProgram final : public LoadedProgram {
     for (const Step& step : program.steps) {
       for (const int buffer : step.writes) settled_[buffer] = 0;
     }
-    std::vector<int> last_tasks;
+    std::vector<std::vector<int>> last_tasks;
     for (const Step& step : program.steps) {
-      const std::size_t first = tasks_.size();
+      std::vector<int> before;
+      for (const int earlier : step.after) std::ranges::copy(last_tasks[earlier], std::back_inserter(before));
+      const auto first = static_cast<int>(tasks_.size());
       add_tasks(step, library);
-      for (const int earlier : step.after) tasks_[first].after.push_back(last_tasks[earlier]);
-      for (std::size_t task = first + 1; task < tasks_.size(); ++task)
-        tasks_[task].after = {static_cast<int>(task) - 1};
-      last_tasks.push_back(static_cast<int>(tasks_.size()) - 1);
+      last_tasks.push_back(chain_tasks(first, std::move(before)));
     }
     drop_implied_edges(tasks_);
     load_functions(library.options.threads);
@@ -148,6 +153,18 @@ class GpuProgram final : public LoadedProgram {
     for (KernelLaunch& launch :
          work ? elementwise_launches({&*work->epilogue, 1}, context) : launches_of(step, context))
       tasks_.push_back({std::move(launch)});
+  }
+
+  /// Puts the tasks from `first` on after those `before` and in order, and gives the ones that end them.
+  std::vector<int> chain_tasks(int first, std::vector<int> before) {
+    std::vector<int> last;
+    for (int index = first; index < std::ssize(tasks_); ++index) {
+      const auto* launch = std::get_if<KernelLaunch>(&tasks_[index].work);
+      if (index > first && (launch == nullptr || !launch->is_beside_last)) before = std::exchange(last, {});
+      tasks_[index].after = before;
+      last.push_back(index);
+    }
+    return last;
   }
 
   void load_functions(int threads) {
@@ -190,6 +207,7 @@ class GpuBackend final : public Backend {
     if (operation == "max_pool" || operation == "max_pool_gradient") return with_narrow_pool_indices(call);
     if (call.node().op->kind == OpKind::composite && !call.node().op->takes_strides && claims(call))
       return with_dense_weights(call, is_weight);
+    if (operation == "matmul") return with_whole_depth(call);
     if (operation == "contract") return with_depth_major_weights(call, is_weight);
     if (operation == "quantized_matmul" && is_weight(call[1])) return with_packed_weights(call);
     return fuse_hamming_top_k(call);

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/operands.hpp"
 #include "backends/cuda/tensor_product.hpp"
+#include "backends/cuda/winograd.hpp"
 #include "ops/sliding.hpp"
 
 namespace plait::detail::cuda {
@@ -153,7 +154,9 @@ bool suits_tensor_product(const Convolution& geometry, DType dtype) {
 /// Sets the layout that cuDNN is best in, and tells whether it should compute all of `unknowns`.
 bool offer_to_library(Problem& problem, const std::vector<Unknown>& unknowns, const LibraryContext* library) {
   const DType dtype = problem.image.dtype();
-  if (library == nullptr || !is_floating(dtype) || problem.work() < least_library_work) return false;
+  // Decomposed, the gradient of a depthwise convolution takes a launch for each tap.
+  const double least_work = least_library_work / (problem.is_depthwise() && unknowns.size() > 1 ? 32 : 1);
+  if (library == nullptr || !is_floating(dtype) || problem.work() < least_work) return false;
   // Only the tensor cores gain enough from having the channels last to pay for moving them.
   const bool uses_tensor_cores = is_half(dtype) || (dtype == f32 && library->options.allow_tf32);
   problem.geometry.is_planar = (!uses_tensor_cores || problem.is_depthwise()) && !problem.has_channels_last();
@@ -163,6 +166,24 @@ bool offer_to_library(Problem& problem, const std::vector<Unknown>& unknowns, co
     return true;
   problem.geometry.is_planar = false;
   return false;
+}
+
+bool is_exact_f32(DType dtype, const LibraryContext* library) {
+  return dtype == f32 && (library == nullptr || !library->options.allow_tf32);
+}
+
+Tensor image_gradient(const Problem& problem, const Tensor& gradient, const LibraryContext* library) {
+  // With strides of one, it is a convolution with the filter turned around.
+  Convolution turned = problem.geometry;
+  std::swap(turned.image, turned.output);
+  std::swap(turned.filter.front(), turned.filter.back());
+  for (Ints* padding : {&turned.before, &turned.after}) {
+    for (int64_t& pixels : *padding) pixels = 2 - pixels;
+  }
+  if (!is_exact_f32(gradient.dtype(), library) || problem.geometry.groups() > 1 || !suits_winograd(turned))
+    return problem.solve(Unknown::image, problem.filter, gradient);
+  const Tensor filter = problem.filter.transpose(0, 3).slice(1, {.step = -1}).slice(2, {.step = -1});
+  return by_winograd(turned, gradient, filter, {});
 }
 
 std::optional<Tensors> transposed_by_library(const Call& call, const LibraryContext* library) {
@@ -215,7 +236,7 @@ std::optional<Tensors> rewrite_convolution(const Call& call, const Hardware& har
   if (call.node().is("convolution_gradient")) {
     if (!offer_to_library(problem, {Unknown::image, Unknown::filter}, library)) return std::nullopt;
     const Tensor gradient = problem.entered(call[2]);
-    return Tensors{problem.left(problem.solve(Unknown::image, problem.filter, gradient)),
+    return Tensors{problem.left(image_gradient(problem, gradient, library)),
                    problem.left_as_weight(problem.solve(Unknown::filter, problem.image, gradient))};
   }
   const Convolution& geometry = problem.geometry;
@@ -226,6 +247,10 @@ std::optional<Tensors> rewrite_convolution(const Call& call, const Hardware& har
       is_floating(call.dtype(0))) {
     problem.geometry.is_planar = !problem.has_channels_last();
     return by(Method::depthwise);
+  }
+  if (is_exact_f32(call.dtype(0), library) && suits_winograd(geometry)) {
+    problem.geometry.is_planar = !problem.has_channels_last();
+    return problem.left(by_winograd(geometry, problem.image, problem.filter, call[2]));
   }
   const bool has_own_kernel = suits_tensor_product(geometry, call.dtype(0));
   if (!(has_own_kernel && hardware.has_warpgroups()) && offer_to_library(problem, {Unknown::output}, library))

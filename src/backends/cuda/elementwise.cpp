@@ -146,10 +146,10 @@ std::vector<KernelLaunch> elementwise_launches(std::span<const Kernel> kernels, 
   return launches;
 }
 
-KernelLaunch clear_launch(int buffer, int64_t bytes, const Hardware& hardware) {
+KernelLaunch clear_launch(int buffer, int64_t first, int64_t bytes, const Hardware& hardware) {
   const Kernel kernel = {
       .shape = {bytes},
-      .accesses = {{buffer, {1}}},
+      .accesses = {{buffer, {1}, first}},
       .instructions = {
           {.kind = Instruction::Kind::constant, .dtype = u8},
           {.kind = Instruction::Kind::store, .dtype = u8, .operands = {0, -1, -1}, .access = 0}}};

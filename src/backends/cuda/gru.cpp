@@ -14,7 +14,6 @@ constexpr int64_t block_threads = 256;
 constexpr int64_t preferred_gate_registers = 32;
 constexpr int64_t max_weight_registers = 192;
 constexpr int64_t max_cluster_blocks = 8;
-constexpr int64_t max_cells_per_thread = 4;
 constexpr int64_t counter_bytes = 128;
 
 enum class Reach : std::uint8_t { block, cluster, grid };
@@ -24,9 +23,10 @@ struct TeamShape {
   DType dtype;
   int64_t hidden;
   int64_t units;
+  int64_t threads = block_threads;
 
   /// Slices times units, which is also the most units in a block.
-  int64_t tiles() const { return is_half(dtype) ? block_threads / warp_size * 16 : block_threads; }
+  int64_t tiles() const { return is_half(dtype) ? threads / warp_size * 16 : threads; }
   int64_t slices() const { return tiles() / units; }
   int64_t slice_depth() const { return round_up(ceil_div(hidden, slices()), is_half(dtype) ? 32 : 4); }
   int64_t gate_registers() const { return slice_depth() / (is_half(dtype) ? 4 : 1); }
@@ -42,11 +42,16 @@ struct TeamShape {
     if (blocks() == 1) return Reach::block;
     return hardware.has_clusters() && blocks() <= max_cluster_blocks ? Reach::cluster : Reach::grid;
   }
-  /// Bounded by registers, and by the shared memory that each one takes.
-  int64_t most_sequences(int64_t shared_bytes) const {
+  /// Bounded by registers, and by the shared memory that each one takes. A grid's steps wait long for each
+  /// other, so it takes more at once if its weights leave room.
+  int64_t most_sequences(int64_t gates, int64_t shared_bytes, const Hardware& hardware) const {
     constexpr int64_t barrier_bytes = 64;
-    const int64_t most = std::min({max_cells_per_thread * block_threads / units,
-                                   (most_shared_bytes - barrier_bytes) / shared_bytes, int64_t{32}});
+    const bool takes_more =
+        reach(hardware) == Reach::grid && gates <= 3 && gate_registers() <= preferred_gate_registers;
+    const int64_t room = takes_more && hardware.has_warpgroups() ? 2 * most_shared_bytes : most_shared_bytes;
+    const int64_t cells_per_thread = takes_more ? 8 : 4;
+    const int64_t most = std::min(
+        {cells_per_thread * threads / units, (room - barrier_bytes) / shared_bytes, 8 * cells_per_thread});
     return most - most % sequence_multiple();
   }
   int64_t resident_teams(const Hardware& hardware) const {
@@ -67,7 +72,8 @@ TeamShape choose_team(DType dtype, int64_t hidden, int64_t directions, const Har
   return team;
 }
 
-/// Spreads a small team over more processors while `count` sequences leave them idle, which shortens a step.
+/// Shortens a step while `count` sequences leave processors idle: a small team spreads over more of them, and
+/// a tiny cell takes fewer threads, whose sums are quicker to add up.
 TeamShape spread(TeamShape team, int64_t count, int64_t directions, const Hardware& hardware) {
   const int64_t most_teams = ceil_div(count, team.sequence_multiple()) * directions;
   while (team.units > warp_size && 2 * team.gate_registers() > preferred_gate_registers) {
@@ -75,6 +81,8 @@ TeamShape spread(TeamShape team, int64_t count, int64_t directions, const Hardwa
     if (narrower.reach(hardware) != Reach::cluster || most_teams > narrower.resident_teams(hardware)) break;
     team = narrower;
   }
+  if (!is_half(team.dtype) && team.hidden <= 64 && most_teams <= hardware.processors)
+    team.threads = std::max<int64_t>(2 * team.units, warp_size);
   return team;
 }
 
@@ -126,7 +134,7 @@ std::string team_settings(const TeamShape& team, int64_t gates, int64_t sequence
       "static constexpr bool resident = {};\n"
       "static constexpr Reach reach = Reach({});",
       team.dtype, gates, team.hidden, team.units, team.blocks(), sequences, team.slices(), team.slice_depth(),
-      team.pitch(), team.sum_pitch(), block_threads, gates * team.gate_registers() <= max_weight_registers,
+      team.pitch(), team.sum_pitch(), team.threads, gates * team.gate_registers() <= max_weight_registers,
       static_cast<int>(reach));
 }
 
@@ -159,7 +167,7 @@ Launches recurrent_launches(const CallStep& step, const StepContext& context) {
   const int64_t mailbox_bytes = 2 * (is_gradient ? gates : 1) * team.pitch() * bytes_in(team.dtype);
   const int64_t sums_bytes = (is_gradient ? 1 : gates) * team.slices() * team.sum_pitch() * bytes_in(f32);
   const int64_t shared_bytes = sums_bytes + (reach == Reach::grid ? 0 : mailbox_bytes);
-  const int64_t most_sequences = team.most_sequences(shared_bytes);
+  const int64_t most_sequences = team.most_sequences(gates, shared_bytes, context.hardware);
   const int64_t waves = ceil_div(count, resident_teams * most_sequences);
   const int64_t sequences = round_up(ceil_div(count, resident_teams * waves), team.sequence_multiple());
   const int64_t teams = std::min(ceil_div(count, sequences), resident_teams) * directions;
@@ -184,13 +192,14 @@ Launches recurrent_launches(const CallStep& step, const StepContext& context) {
   out.call(kernel.name + "<Plan>", arguments);
 
   KernelLaunch loop =
-      out.finish(teams * team.blocks(), block_threads, reach == Reach::cluster ? team.blocks() : 1);
+      out.finish(teams * team.blocks(), team.threads, reach == Reach::cluster ? team.blocks() : 1);
   loop.cooperative = reach == Reach::grid;
   loop.needs_free_processors = timeline.window.shape[0] >= 16;
   loop.source.shared_bytes = static_cast<unsigned>(sequences * shared_bytes);
   if (!loop.cooperative) return {{std::move(loop)}};
   const int64_t scratch_bytes = teams * (counter_bytes + sequences * mailbox_bytes);
-  return {{clear_launch(context.scratch, scratch_bytes, context.hardware), std::move(loop)}, scratch_bytes};
+  return {{clear_launch(context.scratch, 0, scratch_bytes, context.hardware), std::move(loop)},
+          scratch_bytes};
 }
 
 }  // namespace plait::detail::cuda

@@ -112,7 +112,7 @@ void KernelWriter::call(std::string_view function, const std::vector<std::string
 
 KernelLaunch KernelWriter::finish(int64_t blocks, int64_t threads, int64_t cluster) {
   if (blocks > std::numeric_limits<std::int32_t>::max())
-    fail("{} blocks are too many for one launch", blocks);
+    throw Error(format("{} blocks are too many for one launch", blocks), ErrorKind::out_of_memory);
   launch_.blocks = static_cast<unsigned>(blocks);
   launch_.threads = static_cast<unsigned>(threads);
   launch_.source.text =

@@ -65,6 +65,8 @@ struct KernelLaunch {
   /// Whether it has few blocks that each keep a processor busy for long. Started early, they would crowd onto
   /// the first processors to fall idle.
   bool needs_free_processors = false;
+  /// Whether it waits only for what the launch before it waits for, and so may run beside that one.
+  bool is_beside_last = false;
   std::vector<Word> words;
   /// The first word of each parameter.
   std::vector<std::size_t> parameters;

@@ -151,6 +151,12 @@ bool suits_library(const CallStep& step) {
 std::optional<LibraryWork> library_attention(const CallStep& step, const StepContext& context,
                                              const LibraryContext& library) {
   if (!suits_library(step) || cudnn_api() == nullptr) return std::nullopt;
+  // Plait's warpgroups are faster for narrow heads, and for a gradient that may not use atomics.
+  const bool is_narrow =
+      std::max(step.inputs[attend::k].window.shape.back(), step.inputs[attend::v].window.shape.back()) <= 32;
+  if (context.hardware.has_warpgroups() &&
+      (is_narrow || (step.op->name != "attend" && library.options.deterministic)))
+    return std::nullopt;
   AttentionGraph graph(step, context.scratch, library);
   return step.op->name == "attend" ? graph.forward() : graph.backward();
 }

@@ -5,7 +5,9 @@
 #include <numeric>
 #include <optional>
 
+#include "backends/cuda/operands.hpp"
 #include "backends/cuda/tensor_product.hpp"
+#include "backends/cuda/thin_product.hpp"
 
 namespace plait::detail::cuda {
 namespace {
@@ -99,13 +101,9 @@ int epilogue_code(const PlainEpilogue& epilogue) {
   return std::max(activation | (epilogue.bias ? code::bias_epilogue : 0), code::no_epilogue);
 }
 
-/// Room to split the depth, which only a deep product with few results needs.
-int64_t workspace_bytes(const ContractionStep& step) {
-  constexpr int64_t mebibyte = 1 << 20;
-  const int64_t results = step.epilogue.rows();
-  const int64_t parts = results > mebibyte ? 0 : std::min<int64_t>(step.depth() / 128, 16);
-  return std::clamp(parts * results * bytes_in(f32), mebibyte, 16 * mebibyte);
-}
+/// Offered less, the library's heuristic may not only give up splitting the depth but choose many times
+/// worse.
+constexpr int64_t most_workspace_bytes = 32 << 20;
 
 /// A product as cuBLASLt takes it.
 class Product {
@@ -125,7 +123,7 @@ class Product {
       add_layout(operand, matrices[operand], step.batches());
     bytes_[residual] = has_residual_ ? bytes_[result] : 0;
     bytes_[bias] = matrices[result].rows * bytes_in(dtype_);
-    bytes_[workspace] = workspace_bytes(step);
+    bytes_[workspace] = most_workspace_bytes;
     prefer(code::max_workspace_bytes, bytes_[workspace]);
     prefer(code::reduction_schemes,
            code::reduce_in_compute_type | (is_half(dtype_) ? 0 : code::reduce_in_result_type));
@@ -156,7 +154,7 @@ class Product {
         library_, operation_with(operands[bias]).get(), &one, operands[first], layout(first),
         operands[second], layout(second), has_residual_ ? &one : &zero,
         operands[has_residual_ ? residual : result], layout(result), operands[result], layout(result),
-        choice.algorithm.data(), operands[workspace], bytes_[workspace], stream));
+        choice.algorithm.data(), operands[workspace], choice.workspace_bytes, stream));
   }
 
  private:
@@ -222,18 +220,19 @@ std::optional<LibraryWork> product_work(const ContractionStep& step, const Plain
   if (!matrices) return std::nullopt;
   const auto product = std::make_shared<const Product>(step, *matrices, epilogue, context);
   std::vector<LibraryCall::Start> candidates;
-  for (const MatmulChoice& choice : product->choices(context.options.deterministic ? 1 : most_timed))
+  const std::vector<MatmulChoice> choices = product->choices(context.options.deterministic ? 1 : most_timed);
+  if (choices.empty()) return std::nullopt;
+  for (const MatmulChoice& choice : choices)
     candidates.emplace_back([=](auto operands, Handle stream) { product->start(choice, operands, stream); });
-  if (candidates.empty()) return std::nullopt;
 
-  LibraryCall call = {
-      .start = candidates[fastest(context.gpu, product->description(), candidates, product->bytes())]};
+  const std::size_t best = fastest(context.gpu, product->description(), candidates, product->bytes());
+  LibraryCall call = {.start = candidates[best]};
   for (const Matrix& matrix : *matrices)
     call.operands.push_back(Word::address(matrix.buffer, step.dtype, matrix.offset));
   for (const std::optional<KernelAccess>& term : {epilogue.residual, epilogue.bias})
     call.operands.push_back(term ? Word::address(term->buffer, step.dtype, term->offset) : Word{});
   call.operands.push_back(workspace);
-  return LibraryWork{std::move(call), workspace.value + workspace_bytes(step)};
+  return LibraryWork{std::move(call), workspace.value + static_cast<int64_t>(choices[best].workspace_bytes)};
 }
 
 /// The epilogue, if cuBLASLt can run it. Its bias lies along the result's memory.
@@ -249,17 +248,33 @@ std::optional<PlainEpilogue> library_epilogue(const ContractionStep& step) {
 
 bool suits_library(const ContractionStep& step, const Hardware& hardware) {
   constexpr int64_t max_batches = 65535;
+  if (is_thin_product(step)) return false;
   if (step.form || step.batches() > max_batches || !matrix_of(step.a) || !matrix_of(step.b)) return false;
   const double products = static_cast<double>(step.epilogue.rows()) * static_cast<double>(step.depth());
   if (is_tensor_product(step)) {
     if (!hardware.has_warpgroups()) return products >= 0x1p28;
+    // It streams large weights faster.
+    if (step.rows() <= 128 && step.columns() * step.depth() >= 1 << 23 && library_epilogue(step)) return true;
     // The library's inner loop is a quarter faster, which a pass over the results would undo unless it is
     // deep.
     return products >= 0x1p31 && step.depth() >= (library_epilogue(step) ? 384 : 4096);
   }
   // It has kernels for a single vector, and tensor cores for the 16-bit types, so it wins sooner there.
   if (std::min(step.rows(), step.columns()) == 1) return products >= 0x1p23;
-  return products >= (is_half(step.dtype) ? 0x1p24 : 0x1p26);
+  if (is_half(step.dtype)) return products >= 0x1p24;
+  return products >= (step.depth() >= 512 ? 0x1p25 : 0x1p26);
+}
+
+std::optional<Tensors> with_whole_depth(const Call& call) {
+  const auto is_plain = [&](int input) {
+    return call.type(input).rank() == 2 && std::ranges::min(call.sizes(input)) >= 32 &&
+           std::ranges::min(window_in_memory(call[input]).strides) == 1;
+  };
+  if (call.dtype(0) != f32 || !is_plain(0) || !is_plain(1)) return std::nullopt;
+  const int64_t results = call.result_type().size(), depth = call.sizes(1)[0];
+  if (contraction_parts(results, depth) == 1 || results * depth < 1 << 25) return std::nullopt;
+  return apply("contract", call.operands(),
+               {{"batch_rank", int64_t{0}}, {"depth_rank", int64_t{1}}, {"is_split", true}});
 }
 
 std::optional<LibraryWork> library_product(const ContractionStep& step, const StepContext& context,

@@ -10,4 +10,7 @@ bool suits_library(const ContractionStep& step, const Hardware& hardware);
 std::optional<LibraryWork> library_product(const ContractionStep& step, const StepContext& context,
                                            const LibraryContext& library);
 
+/// For `Target::rewrite`: keeps the depth of a "matmul" in one piece if the library will split it better.
+std::optional<Tensors> with_whole_depth(const Call& call);
+
 }  // namespace plait::detail::cuda

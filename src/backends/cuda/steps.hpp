@@ -35,7 +35,7 @@ struct Launches {
 std::vector<KernelLaunch> elementwise_launches(std::span<const Kernel> kernels, const StepContext& context);
 /// Copies between windows of one shape, converting the type.
 KernelLaunch copy_launch(const BufferView& from, const BufferView& to, const Hardware& hardware);
-KernelLaunch clear_launch(int buffer, int64_t bytes, const Hardware& hardware);
+KernelLaunch clear_launch(int buffer, int64_t first, int64_t bytes, const Hardware& hardware);
 
 KernelLaunch reduction_launch(const Kernel& kernel, const StepContext& context);
 int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous, const Hardware& hardware);

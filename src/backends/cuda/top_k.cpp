@@ -108,7 +108,7 @@ class Merging {
 
   void add_round(const RowRange& range, std::vector<KernelLaunch>& kernels) const {
     if (passes_ > 0)
-      kernels.push_back(clear_launch(context_.scratch, range.count * sieve_bytes(), context_.hardware));
+      kernels.push_back(clear_launch(context_.scratch, 0, range.count * sieve_bytes(), context_.hardware));
     for (int64_t pass = 0; passes_ > 0 && pass <= passes_; ++pass) kernels.push_back(sift(range, pass));
     kernels.push_back(sort(range));
     for (int64_t run = first_run, from = 0; run < length_; run *= 2, from = 1 - from) {

@@ -45,22 +45,45 @@ struct StoredMask {
   }
 };
 
-/// A bound on the keys that the `count` queries from `first` attend to. A whole warp must call it.
-template <int count, class Mask>
-Index key_limit(Matrix<const i64> ends, Index first, Index queries, Index keys) {
-  if (Mask::is_causal) return least<Index>(first + count, keys);
-  if (ends.data == nullptr) return keys;
-  Index limit = 0;
-  UNROLL for (int i = 0; i < count; i += warp_size) limit =
-      greatest<Index>(limit, *ends[least<Index>(first + (i + threadIdx.x % warp_size) % count, queries - 1)]);
-  return least(count == 1 ? limit : fold_threads<1, warp_size, warp_size>(limit, fold::maximum{}), keys);
+/// What is known of a stored mask without reading it. Either may be null.
+struct KeyBounds {
+  /// For each query: the keys from `ends` on get no weight, and the mask is zero before `open`.
+  Matrix<const i64> ends, open;
+
+  /// The same for all of the `count` queries from `first`. A whole warp must call these.
+  template <int count, class Mask>
+  Index end(Index first, Index queries, Index keys) const {
+    if (Mask::is_causal) return least<Index>(first + count, keys);
+    return ends.data == nullptr ? keys : least(fold_rows<count>(ends, first, queries, fold::maximum{}), keys);
+  }
+  template <int count, class Mask>
+  Index masked_from(Index first, Index queries, Index keys) const {
+    if (!Mask::is_stored) return Mask::is_causal ? first + 1 : keys;
+    return open.data == nullptr ? 0 : fold_rows<count>(open, first, queries, fold::minimum{});
+  }
+
+ private:
+  template <int count, class Fold>
+  static Index fold_rows(Matrix<const i64> rows, Index first, Index end, Fold fold) {
+    const auto own = [&](int i) -> Index {
+      return *rows[least<Index>(first + (i + threadIdx.x % warp_size) % count, end - 1)];
+    };
+    Index result = own(0);
+    UNROLL for (int i = warp_size; i < count; i += warp_size) result = fold(result, own(i));
+    return count == 1 ? result : fold_threads<1, warp_size, warp_size>(result, fold);
+  }
+};
+
+constexpr f32 log2_e = 1.44269504f;
+
+inline f32 power_of_two(f32 exponent) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
+  return exponent;
 }
 
 /// `exp(score - largest)`, which is 0 while every score so far is minus infinity.
 inline f32 weight_of(f32 score, f32 largest) {
-  f32 weight = (score - (largest == -infinity() ? 0 : largest)) * 1.44269504f;
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(weight));
-  return weight;
+  return power_of_two((score - (largest == -infinity() ? 0 : largest)) * log2_e);
 }
 
 /// Takes one batch's results, or those of one part of its keys.

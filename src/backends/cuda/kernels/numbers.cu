@@ -39,6 +39,12 @@ struct Choice<false, A, B> {
 template <bool first, class A, class B>
 using Choose = typename Choice<first, A, B>::Type;
 
+/// A constant as an argument.
+template <bool value_>
+struct Flag {
+  static constexpr bool value = value_;
+};
+
 template <int bytes>
 using Unsigned = Choose<bytes == 1, u8, Choose<bytes == 2, u16, Choose<bytes == 4, u32, u64>>>;
 

@@ -146,6 +146,7 @@ class TensorProduct {
   void multiply(Pack<T, 8> (&results)[chunks]) const {
     Sums own;
     int stage = 0;
+#pragma unroll 1
     for (Index k = first_; k < end_; k += SwizzledTile::depth) {
       await_copies<ahead - 1>();
       Sums::publish();
