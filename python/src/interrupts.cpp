@@ -17,9 +17,13 @@ using Clock = std::chrono::steady_clock;
 pthread_t main_thread;
 
 /// Whether a call has gone on for another tenth of a second. A shorter one leaves signals to the interpreter.
-/// The coarse clock takes a few nanoseconds to read, which the smallest run can afford.
 bool is_time_for_signals(std::int64_t& due) {
   constexpr std::int64_t milliseconds_between = 100;  // Taking the GIL from a busy thread costs 5.
+  // The smallest runs ask only once, and would notice even the coarse clock.
+  if (due < 0) {
+    due = 0;
+    return false;
+  }
   timespec clock;
   clock_gettime(CLOCK_MONOTONIC_COARSE, &clock);
   const std::int64_t now = clock.tv_sec * 1000 + clock.tv_nsec / 1'000'000;

@@ -23,7 +23,7 @@ class Interruptible {
   friend bool restore_interruption();
 
   Thread& thread_;
-  std::int64_t signals_due_ = 0;
+  std::int64_t signals_due_ = -1;
   Unlocked unlocked_;
   std::optional<CancelScope> scope_;
 };

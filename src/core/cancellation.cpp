@@ -15,37 +15,50 @@ namespace plait {
 namespace detail {
 namespace {
 
-thread_local CancelScope* innermost = nullptr;
-thread_local int checks_under_way = 0;
+struct ThreadState {
+  CancelScope* innermost = nullptr;
+  int checks_under_way = 0;
+};
+
+// One object, since finding each costs a call in a shared library.
+thread_local ThreadState own_state;
 
 /// A check may itself run or wait, which must not call it again.
 struct CheckUnderWay {
-  CheckUnderWay() { ++checks_under_way; }
-  ~CheckUnderWay() { --checks_under_way; }
+  explicit CheckUnderWay(ThreadState& state)
+      : thread(state), hidden(std::exchange(state.innermost, nullptr)) {
+    ++thread.checks_under_way;
+  }
+  ~CheckUnderWay() {
+    --thread.checks_under_way;
+    thread.innermost = hidden;
+  }
 
-  Uncancellable hidden;
+  ThreadState& thread;
+  CancelScope* hidden;
 };
 
 }  // namespace
 
 struct CancelScopes {
-  static bool any_says_stop(const CancelScope* scope) {
-    const CheckUnderWay checking;
-    while (scope != nullptr && !scope->should_stop_()) scope = scope->outer_;
-    return scope != nullptr;
+  // Inlined, it would look the thread up again after each call.
+  [[gnu::noinline]] static void check(ThreadState& thread) {
+    const CheckUnderWay checking(thread);
+    for (const CancelScope* scope = checking.hidden; scope != nullptr; scope = scope->outer_) {
+      if (scope->should_stop_()) throw Error("cancelled", ErrorKind::cancelled);
+    }
   }
 };
 
-bool is_cancellable() { return innermost != nullptr; }
-bool is_in_cancel_check() { return checks_under_way != 0; }
+bool is_cancellable() { return own_state.innermost != nullptr; }
+bool is_in_cancel_check() { return own_state.checks_under_way != 0; }
 
 void check_cancelled() {
-  if (innermost != nullptr && CancelScopes::any_says_stop(innermost))
-    throw Error("cancelled", ErrorKind::cancelled);
+  if (ThreadState& thread = own_state; thread.innermost != nullptr) CancelScopes::check(thread);
 }
 
-Uncancellable::Uncancellable() : hidden_(std::exchange(innermost, nullptr)) {}
-Uncancellable::~Uncancellable() { innermost = hidden_; }
+Uncancellable::Uncancellable() : hidden_(std::exchange(own_state.innermost, nullptr)) {}
+Uncancellable::~Uncancellable() { own_state.innermost = hidden_; }
 
 void sleep_while(std::atomic<std::uint32_t>& wakeups, std::uint32_t ticket,
                  std::chrono::duration<double> longest) {
@@ -66,12 +79,12 @@ void wake_all(std::atomic<std::uint32_t>& wakeups) noexcept {
 
 CancelScope::CancelScope(std::function<bool()> should_stop) : should_stop_(std::move(should_stop)) {
   if (!should_stop_) detail::fail("CancelScope: the function is empty");
-  outer_ = std::exchange(detail::innermost, this);
+  outer_ = std::exchange(detail::own_state.innermost, this);
 }
 
 CancelScope::~CancelScope() {
   // Coroutines end their scopes in any order.
-  CancelScope** link = &detail::innermost;
+  CancelScope** link = &detail::own_state.innermost;
   while (*link != nullptr && *link != this) link = &(*link)->outer_;
   if (*link == this) *link = outer_;
 }
