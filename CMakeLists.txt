@@ -5,6 +5,7 @@ option(PLAIT_BUILD_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
 option(PLAIT_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(PLAIT_BUILD_CLI "Build the plait command" ${PROJECT_IS_TOP_LEVEL})
 option(PLAIT_BUILD_PYTHON "Build the Python module" OFF)
+option(PLAIT_BUILD_FUZZER "Build the fuzzer, which needs the flags of the asan preset" OFF)
 option(PLAIT_INSTALL "Install the library, its headers and the command" ${PROJECT_IS_TOP_LEVEL})
 
 # These settings end with this directory, so a project that adds Plait keeps its own.
@@ -91,6 +92,10 @@ endif()
 if(PLAIT_BUILD_TESTS)
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/embedding)
+endif()
+
+if(PLAIT_BUILD_FUZZER)
+  add_subdirectory(tests/fuzz)
 endif()
 
 if(PLAIT_BUILD_PYTHON)
