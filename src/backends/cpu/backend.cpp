@@ -8,6 +8,7 @@
 #include "backends/cpu/ordering.hpp"
 #include "backends/cpu/task.hpp"
 #include "core/cancellation.hpp"
+#include "ir/limits.hpp"
 #include "ops/cumulative.hpp"
 #include "ops/lstm_cell.hpp"
 
@@ -32,6 +33,23 @@ std::unique_ptr<Task> make_task(const Step& step, int threads) {
   if (auto plain = name == "max_pool" ? make_plain_pool_task(call, threads) : nullptr) return plain;
   if (name.starts_with("max_pool")) return make_max_pool_task(call, threads);
   return name == "top_k_rows" ? make_top_k_task(call, threads) : make_scatter_task(call, threads);
+}
+
+/// Tasks keep tables as long as their operands' axes. A file that is being loaded pays for them. A plan does
+/// not, since its caller chose the shapes.
+void pay_for_tables(const Step& step) {
+  const auto pay = [](int64_t entries) {
+    const std::size_t bytes = std::min(entries, int64_t{1} << 37) * sizeof(int64_t);
+    Allowance::extend(bytes);
+    Allowance::spend(bytes);
+  };
+  if (const auto* product = std::get_if<ContractionStep>(&step.work)) {
+    pay(product->rows() + 2 * product->depth() + product->columns() +
+        product->rows() / 512 * product->columns());
+  } else if (const auto* call = std::get_if<CallStep>(&step.work)) {
+    for (const BufferView& view : joined(call->inputs, call->outputs))
+      std::ranges::for_each(view.window.shape, pay);
+  }
 }
 
 class CpuProgram final : public LoadedProgram {
@@ -100,6 +118,7 @@ class CpuBackend final : public Backend {
   }
 
   std::size_t scratch_bytes(const Step& step) const override {
+    pay_for_tables(step);
     return make_task(step, threads_)->scratch_bytes();
   }
   std::unique_ptr<LoadedProgram> load(const Program& program) const override {
