@@ -235,7 +235,7 @@ def test_convolutions_by_winograds_method(images, options):
         return plait.convolution(a, w, bias=b, **options)
 
     def build(*inputs):
-        return [layer(*inputs), gradient_of(layer)(*inputs)[0]]
+        return [layer(*inputs), *gradient_of(layer)(*inputs)[:2]]
 
     assert_all_close(on_gpu(build, *arrays), evaluate(build, list(map(widen, arrays)), "cpu"), 8)
     assert "winograd_gather" in plan_of(layer, *arrays)
@@ -415,3 +415,27 @@ def test_16_bit_arithmetic_on_every_value(dtype):
     np.testing.assert_allclose(
         widen(*on_gpu(plait.gelu, near)), exact, 1.05 * limits(dtype).eps / 2, 2.0**-24
     )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("images", "strides"), [((6, 200, 45, 58), [2]), ((4, 200, 31, 30), [1]), ((5, 200, 3001), [3])]
+)
+def test_large_convolutions_with_one_tap(images, strides, dtype):
+    arrays = random(images, dtype), scaled((216, 200, *[1] * (len(images) - 2)), dtype)
+
+    def layer(a, w):
+        return plait.convolution(a, w, strides=strides)
+
+    def build(*inputs):
+        return [layer(*inputs), *gradient_of(layer)(*inputs)]
+
+    assert_all_close(on_gpu(build, *arrays), evaluate(build, list(map(widen, arrays)), "cpu"), 8)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("shape", [(4, 360, 784), (90, 256, 49), (3, 616, 607)])
+def test_large_transpositions_with_ragged_edges(shape, dtype):
+    x = random(shape, dtype)
+    (actual,) = on_gpu(lambda x: x.transpose() * (x.graph.iota([shape[1]]) % 3).to(x), x)
+    np.testing.assert_array_equal(actual, x.swapaxes(1, 2) * (np.arange(shape[1]) % 3).astype(dtype))

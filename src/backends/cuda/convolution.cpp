@@ -93,12 +93,24 @@ class Problem {
     return static_cast<double>(element_count(geometry.output)) * static_cast<double>(taps * channels);
   }
   bool has_channels_last() const { return window_in_memory(image).strides.back() == 1; }
+  /// Whether it has one tap, one group and no padding.
+  bool is_pointwise() const {
+    return element_count(part(geometry.filter, 1)) == geometry.image.back() && geometry.groups() == 1 &&
+           geometry.padded_image() == geometry.image;
+  }
   /// Whether its decomposition is a product of two matrices that are already there.
   bool is_matrix_product() const {
-    return element_count(part(geometry.filter, 1)) == geometry.image.back() && geometry.groups() == 1 &&
-           geometry.output == joined(part(geometry.image, 0, image.rank() - 1), Shape{geometry.filter[0]}) &&
-           geometry.padded_image() == geometry.image && std::ranges::max(geometry.strides) == 1 &&
+    return is_pointwise() && std::ranges::max(geometry.strides) == 1 &&
            window_in_memory(image).is_contiguous();
+  }
+  /// For a pointwise one: a window on the image in the caller's layout.
+  Window read_pixels() const {
+    Window window = Window::dense(sizes_of(left(image)));
+    for (int axis = 1; axis + 1 < rank_; ++axis) {
+      const int64_t own = rank_ == 3 ? 2 : axis;
+      window = window.sliced(order_[axis], {0, geometry.output[own], geometry.strides[own - 1]});
+    }
+    return window;
   }
 
   Tensor solve(Unknown unknown, const Tensor& first, const Tensor& second,
@@ -186,6 +198,32 @@ Tensor image_gradient(const Problem& problem, const Tensor& gradient, const Libr
   return by_winograd(turned, gradient, filter, {});
 }
 
+Tensor filter_gradient(const Problem& problem, const Tensor& gradient, const LibraryContext* library) {
+  const Convolution& geometry = problem.geometry;
+  // cuDNN's repeatable engines cannot fill the GPU with a small filter.
+  const bool is_small = geometry.filter.front() * geometry.filter.back() < int64_t{128} * 128;
+  return is_exact_f32(gradient.dtype(), library) && is_small && suits_winograd(geometry)
+             ? filter_gradient_by_winograd(geometry, problem.image, gradient)
+             : problem.solve(Unknown::filter, problem.image, gradient);
+}
+
+/// A convolution with one tap, or its gradient, on a copy of just the pixels that it reads. With the channels
+/// last, that is a plain matrix product.
+Tensors on_copied_pixels(const Call& call, const Problem& problem, bool moves_channels) {
+  const Window read = problem.read_pixels();
+  std::vector<Tensor> operands = call.operands();
+  operands[0] = view(call[0], read);
+  const auto with_channels_last = [&](const Tensor& x) { return problem.left(densely(problem.entered(x))); };
+  const bool is_gradient = call.node().is("convolution_gradient");
+  if (moves_channels) operands[0] = with_channels_last(operands[0]);
+  if (moves_channels && is_gradient) operands[2] = with_channels_last(operands[2]);
+  Tensors results = apply_all(call.node().op->name, operands,
+                              call.node().attributes.with("strides", Ints{1}).with("is_copied", true));
+  if (is_gradient && read.shape != call.sizes(0))
+    results[0] = update(zeros(call.graph(), call.type(0)), results[0], read);
+  return results;
+}
+
 std::optional<Tensors> transposed_by_library(const Call& call, const LibraryContext* library) {
   const std::optional<Attributes> attributes = untransposed_attributes(call);
   if (!attributes || call.result_type().size() == 0) return std::nullopt;
@@ -233,11 +271,18 @@ std::optional<Tensors> rewrite_convolution(const Call& call, const Hardware& har
   if (call.node().is("convolution_transpose")) return transposed_by_library(call, library);
   Problem problem(call[0], call[1], call.node().attributes);
   if (problem.is_matrix_product() || element_count(problem.geometry.output) == 0) return std::nullopt;
+  if (problem.is_pointwise() && !problem.has_channels_last() && problem.work() >= least_library_work &&
+      !call->flag("is_copied")) {
+    const bool is_exact = is_exact_f32(call.dtype(0), library);
+    if (std::ranges::max(problem.geometry.strides) > 1 ||
+        (is_exact && call.node().is("convolution_gradient")))
+      return on_copied_pixels(call, problem, is_exact);
+  }
   if (call.node().is("convolution_gradient")) {
     if (!offer_to_library(problem, {Unknown::image, Unknown::filter}, library)) return std::nullopt;
     const Tensor gradient = problem.entered(call[2]);
     return Tensors{problem.left(image_gradient(problem, gradient, library)),
-                   problem.left_as_weight(problem.solve(Unknown::filter, problem.image, gradient))};
+                   problem.left_as_weight(filter_gradient(problem, gradient, library))};
   }
   const Convolution& geometry = problem.geometry;
   const auto by = [&](Method method) {

@@ -12,19 +12,38 @@ constexpr int64_t bytes_in_flight = 32;
 /// Keeps a table of tensors well inside the 32 KB that a kernel's parameters may take.
 constexpr std::size_t max_table_words = 3072;
 
+/// Cuts a kernel short along an axis, at a multiple of `unit`, and adds what is left to `pieces`.
+void cut_off_rest(Kernel& kernel, std::size_t axis, int64_t unit, std::vector<Kernel>& pieces) {
+  const int64_t rest = kernel.shape[axis] % unit;
+  if (rest == 0) return;
+  kernel.shape[axis] -= rest;
+  Kernel& piece = pieces.emplace_back(kernel);
+  piece.shape[axis] = rest;
+  for (KernelAccess& access : piece.accesses) access.offset += kernel.shape[axis] * access.strides[axis];
+}
+
 /// Where some access runs along another axis than the last, gives each warp a patch that is 16 elements wide
-/// instead of a line, so that it uses whole 32-byte sectors in both directions.
-Kernel tile_transposition(Kernel kernel) {
+/// instead of a line, so that it uses whole 32-byte sectors in both directions. With `may_cut`, the edges
+/// that fill no patch become kernels of their own.
+std::vector<Kernel> tile_transposition(Kernel kernel, bool may_cut) {
   const int64_t height = 2 * preferred_lanes(kernel);
   constexpr int64_t width = 16;
   const std::size_t last = kernel.shape.size() - 1;
   const auto transposed = std::ranges::find_if(kernel.accesses, [&](const KernelAccess& access) {
     return access.buffer >= 0 && access.strides[last] >= height && contains(access.strides, 1);
   });
-  if (transposed == kernel.accesses.end()) return kernel;
+  if (transposed == kernel.accesses.end()) return {kernel};
   const auto axis = std::ranges::find(transposed->strides, 1) - transposed->strides.begin();
-  if (kernel.shape[axis] % height != 0 || kernel.shape[last] % width != 0) return kernel;
+  const bool is_even = kernel.shape[axis] % height == 0 && kernel.shape[last] % width == 0;
+  // The further launches pay only for a large kernel whose rows start on whole vectors.
+  const bool is_worth_cutting = kernel.rows() >= 1 << 20 &&
+                                kernel.shape[last] % preferred_lanes(kernel) == 0 &&
+                                kernel.shape[axis] >= height && kernel.shape[last] >= width;
+  if (!is_even && !(may_cut && is_worth_cutting)) return {kernel};
 
+  std::vector<Kernel> pieces;
+  cut_off_rest(kernel, axis, height, pieces);
+  cut_off_rest(kernel, last, width, pieces);
   for (const auto& [split, length] : {std::pair<std::size_t, int64_t>{axis, height}, {last, width}}) {
     kernel.shape[split] /= length;
     kernel.shape.push_back(length);
@@ -33,7 +52,8 @@ Kernel tile_transposition(Kernel kernel) {
       access.strides[split] *= length;
     }
   }
-  return kernel;
+  pieces.push_back(std::move(kernel));
+  return pieces;
 }
 
 Tile choose_tile(const Kernel& kernel, int64_t elements, const Hardware& hardware) {
@@ -134,11 +154,14 @@ KernelLaunch elementwise_launch(std::span<const Kernel> kernels, const StepConte
 }  // namespace
 
 std::vector<KernelLaunch> elementwise_launches(std::span<const Kernel> kernels, const StepContext& context) {
-  if (kernels.size() == 1)
-    return {elementwise_launch(std::array{tile_transposition(kernels.front())}, context)};
+  std::vector<KernelLaunch> launches;
+  if (kernels.size() == 1) {
+    for (const Kernel& piece : tile_transposition(kernels.front(), true))
+      launches.push_back(elementwise_launch({&piece, 1}, context));
+    return launches;
+  }
   const std::size_t columns = kernels.front().accesses.size() + 2;
   const std::size_t per_launch = std::bit_floor(std::max<std::size_t>(max_table_words / columns, 1));
-  std::vector<KernelLaunch> launches;
   for (std::size_t first = 0; first < kernels.size(); first += per_launch) {
     launches.push_back(
         elementwise_launch(kernels.subspan(first, std::min(per_launch, kernels.size() - first)), context));
@@ -153,7 +176,7 @@ KernelLaunch clear_launch(int buffer, int64_t first, int64_t bytes, const Hardwa
       .instructions = {
           {.kind = Instruction::Kind::constant, .dtype = u8},
           {.kind = Instruction::Kind::store, .dtype = u8, .operands = {0, -1, -1}, .access = 0}}};
-  return elementwise_launches({&kernel, 1}, {hardware}).front();
+  return elementwise_launch({&kernel, 1}, {hardware});
 }
 
 KernelLaunch copy_launch(const BufferView& from, const BufferView& to, const Hardware& hardware) {
@@ -178,7 +201,7 @@ KernelLaunch copy_launch(const BufferView& from, const BufferView& to, const Har
     destination.back() = to.window.strides[axis];
   }
   if (kernel.shape.empty()) kernel.shape = source = destination = {1};
-  return elementwise_launches({&kernel, 1}, {hardware}).front();
+  return elementwise_launch(tile_transposition(kernel, false), {hardware});
 }
 
 }  // namespace plait::detail::cuda

@@ -73,8 +73,8 @@ TeamShape choose_team(DType dtype, int64_t hidden, int64_t directions, const Har
 }
 
 /// Shortens a step while `count` sequences leave processors idle: a small team spreads over more of them, and
-/// a tiny cell takes fewer threads, whose sums are quicker to add up.
-TeamShape spread(TeamShape team, int64_t count, int64_t directions, const Hardware& hardware) {
+/// a cell with registers to spare takes fewer threads, whose sums are quicker to add up.
+TeamShape spread(TeamShape team, int64_t gates, int64_t count, int64_t directions, const Hardware& hardware) {
   const int64_t most_teams = ceil_div(count, team.sequence_multiple()) * directions;
   while (team.units > warp_size && 2 * team.gate_registers() > preferred_gate_registers) {
     const TeamShape narrower = {team.dtype, team.hidden, team.units / 2};
@@ -83,6 +83,11 @@ TeamShape spread(TeamShape team, int64_t count, int64_t directions, const Hardwa
   }
   if (!is_half(team.dtype) && team.hidden <= 64 && most_teams <= hardware.processors)
     team.threads = std::max<int64_t>(2 * team.units, warp_size);
+  const TeamShape halved = {team.dtype, team.hidden, team.units, team.threads / 2};
+  if (!is_half(team.dtype) && team.reach(hardware) == Reach::cluster &&
+      most_teams <= team.resident_teams(hardware) && halved.slices() >= 1 &&
+      gates * halved.gate_registers() <= max_weight_registers)
+    return halved;
   return team;
 }
 
@@ -158,8 +163,8 @@ Launches recurrent_launches(const CallStep& step, const StepContext& context) {
   const int64_t count = timeline.window.shape[1];
   const int64_t directions = recurrent.window.shape[0];
   const TeamShape team =
-      spread(choose_team(recurrent.dtype, recurrent.window.shape[2], directions, context.hardware), count,
-             directions, context.hardware);
+      spread(choose_team(recurrent.dtype, recurrent.window.shape[2], directions, context.hardware), gates,
+             count, directions, context.hardware);
   const Reach reach = team.reach(context.hardware);
 
   const int64_t resident_teams = std::max<int64_t>(team.resident_teams(context.hardware) / directions, 1);

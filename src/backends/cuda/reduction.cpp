@@ -44,11 +44,14 @@ RowLayout choose_layout(const Kernel& kernel, const Hardware& hardware) {
   if (!kernel.columns_are_contiguous)
     layout.tile.lanes = std::gcd(preferred_lanes(kernel), kernel.shape.back());
 
-  // A small kernel waits for latency, which more threads shorten.
-  const bool fills_device =
-      kernel.rows() * kernel.extent() >= preferred_elements * hardware.processors * 1024;
+  // A small kernel waits for latency, which more threads shorten as long as they all run at once.
+  const int64_t size = kernel.rows() * kernel.extent();
+  const bool fills_device = size >= preferred_elements * hardware.processors * 1024;
   const int64_t elements =
-      fills_device ? std::max(preferred_elements, 2 * layout.tile.lanes) : layout.tile.lanes;
+      fills_device ? std::max(preferred_elements, 2 * layout.tile.lanes)
+                   : std::max(layout.tile.lanes,
+                              std::min(preferred_elements,
+                                       power_of_two_above(ceil_div(size, hardware.processors * 512))));
   layout.threads_per_row =
       std::min(power_of_two_above(ceil_div(kernel.extent(), elements)), max_block_threads / columns);
   // A row that nearly fits one warp is better off without barriers.

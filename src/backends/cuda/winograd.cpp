@@ -16,19 +16,27 @@ Shape tile_grid(const Convolution& convolution) {
   return {output[0], ceil_div(output[1], tile_side), ceil_div(output[2], tile_side)};
 }
 
-/// With whole vectors of tiles.
+/// The sum over the tiles that makes the filter's gradient is cut into this many parts, to fill the GPU.
+int64_t tile_parts(const Convolution& convolution) {
+  return ceil_div(element_count(tile_grid(convolution)), 256);
+}
+
+/// With whole vectors of tiles in each part.
 Shape plane_shape(const Convolution& convolution, int64_t channels) {
-  const int64_t tiles = round_up(element_count(tile_grid(convolution)), vector_bytes / bytes_in(f32));
+  const int64_t tiles =
+      round_up(element_count(tile_grid(convolution)), tile_parts(convolution) * vector_bytes / bytes_in(f32));
   return convolution.is_planar ? Shape{channels, tiles} : Shape{tiles, channels};
 }
 
 const OpDef& spread_operation() {
-  static const auto& op =
-      *new OpDef{.name = "winograd_spread", .kind = OpKind::kernel, .infer = [](const Call& call) {
-                   const Convolution convolution = Convolution::of(call.node().attributes);
-                   return Types{TensorType{
-                       f32, joined(Shape{plane_count}, plane_shape(convolution, convolution.image[3]))}};
-                 }};
+  static const auto& op = *new OpDef{
+      .name = "winograd_spread", .kind = OpKind::kernel, .infer = [](const Call& call) {
+        const Convolution convolution = Convolution::of(call.node().attributes);
+        return Types{TensorType{
+            f32, joined(Shape{plane_count},
+                        plane_shape(convolution,
+                                    (call->flag("of_output") ? convolution.output : convolution.image)[3]))}};
+      }};
   return op;
 }
 
@@ -84,11 +92,27 @@ Tensor by_winograd(const Convolution& convolution, const Tensor& image, const Te
       .permute(inverse_permutation(order));
 }
 
+Tensor filter_gradient_by_winograd(const Convolution& convolution, const Tensor& image,
+                                   const Tensor& gradient) {
+  const auto planes_of = [&](const Tensor& x, const Attributes& attributes) {
+    const Tensor planes =
+        apply_own(spread_operation(), {densely(x.permute(convolution.memory_order()))}, attributes)[0];
+    const Tensor by_tile = convolution.is_planar ? planes.transpose() : planes;
+    return by_tile.reshape({plane_count, tile_parts(convolution), -1, by_tile.dim(2)});
+  };
+  const Attributes attributes = convolution.attributes();
+  const Tensor sums = contract(planes_of(gradient, attributes.with("of_output", true)).transpose(),
+                               planes_of(image, attributes), 2, 1)
+                          .sum(1);
+  return contract(filter_transform(image.graph()).permute({1, 2, 0}), sums, 0, 1).permute({2, 0, 1, 3});
+}
+
 Launches winograd_launches(const CallStep& step, const StepContext& /*context*/) {
   constexpr int64_t block_threads = 128;
   const bool spreads = step.op == &spread_operation();
   const Convolution convolution = Convolution::of(step.attributes);
-  const Shape& shape = spreads ? convolution.image : convolution.output;
+  const bool has_patches = spreads && !step.attributes.flag("of_output");
+  const Shape& shape = has_patches ? convolution.image : convolution.output;
   const Ints order = convolution.memory_order();
   const Strides strides = Window::dense(pick(shape, order)).permuted(inverse_permutation(order)).strides;
   const Shape plane = plane_shape(convolution, shape[3]);
@@ -103,9 +127,9 @@ Launches winograd_launches(const CallStep& step, const StepContext& /*context*/)
   out.line("const Index channel = {};", convolution.is_planar ? "c0" : "c1");
   const auto number = [&](int64_t value) { return out.parameter("int", {{value}}); };
   const auto corner = [&](int axis) {
-    return format("int(c{}) * tile_side - {}", 3 + axis, number(spreads ? convolution.before[axis] : 0));
+    return format("int(c{}) * tile_side - {}", 3 + axis, number(has_patches ? convolution.before[axis] : 0));
   };
-  // The tiles that fill the last vector lie in an image with no rows.
+  // The tiles that fill the last part lie in an image with no rows.
   const std::string patch = join({format("{} + (c2 * {} + channel * {})",
                                          spreads ? out.input(step.inputs[0]) : out.output(step.outputs[0]),
                                          out.index(strides[0]), out.index(strides[3])),
@@ -113,7 +137,8 @@ Launches winograd_launches(const CallStep& step, const StepContext& /*context*/)
                                   format("c2 < {} ? {} : 0", out.index(shape[0]), number(shape[1])),
                                   number(shape[2]), corner(0), corner(1)});
   if (spreads) {
-    out.call("spread_patch", {"{" + patch + "}", out.output(step.outputs[0]) + " + place", "size"});
+    out.call(has_patches ? "spread_patch" : "spread_tile",
+             {"{" + patch + "}", out.output(step.outputs[0]) + " + place", "size"});
   } else {
     const BufferView& bias = step.inputs[1];
     out.call(format("gather_tile<{}>", convolution.is_planar && shape[2] % tile_side == 0),
