@@ -53,7 +53,7 @@ class Graph {
 
   /// `auto scope = graph.scope("head");` names what follows "head/...".
   NameScope scope(const std::string& name) const;
-  /// `name`, or `name_1`, `name_2` ... : the first that no tensor or scope in the current scope has used.
+  /// `name`, or `name_1`, `name_2` ... : one that no tensor or scope in the current scope has used.
   std::string unique_name(const std::string& name) const;
   /// The next number of the sequence that `GraphOptions::seed` starts, for initialising a parameter.
   std::uint64_t next_seed() const;
