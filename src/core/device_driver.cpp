@@ -9,6 +9,7 @@
 #include <fstream>
 
 #include "core/host_memory.hpp"
+#include "core/made_once.hpp"
 #include "core/process.hpp"
 #include "core/reclaimable.hpp"
 #include "core/text.hpp"
@@ -203,8 +204,7 @@ std::byte* HostDriver::allocate_block(std::size_t bytes) {
 void HostDriver::free_block(std::byte* block) noexcept { std::free(block); }
 
 HostDriver& host_driver() {
-  static auto* const driver = new HostDriver("cpu");
-  return *driver;
+  return made_once([] { return HostDriver("cpu"); });
 }
 
 }  // namespace detail

@@ -1,5 +1,6 @@
 #include "formats/stored_operations.hpp"
 
+#include "core/made_once.hpp"
 #include "ops/build.hpp"
 
 namespace plait::detail {
@@ -39,13 +40,13 @@ StoredOperation parse_signature(std::string_view signature) {
 }  // namespace
 
 const StoredOperation& stored_operation(std::string_view name) {
-  static const auto& table = *[] {
-    auto* parsed = new std::map<std::string_view, StoredOperation>;
+  const auto& table = made_once([] {
+    std::map<std::string_view, StoredOperation> parsed;
     for (const auto& [own_name, op] : all_ops()) {
-      if (!op.signature.empty()) parsed->emplace(own_name, parse_signature(op.signature));
+      if (!op.signature.empty()) parsed.emplace(own_name, parse_signature(op.signature));
     }
     return parsed;
-  }();
+  });
   const auto entry = table.find(name);
   if (entry == table.end()) fail("this version of Plait stores no operation named {}", quote(name));
   return entry->second;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/made_once.hpp"
 #include "ir/limits.hpp"
 #include "ops/collectives.hpp"
 #include "ops/complex.hpp"
@@ -27,8 +28,8 @@ bool fits(const Scalar& number, DType dtype) {
 }  // namespace
 
 const std::map<std::string_view, OpDef>& all_ops() {
-  static const auto& by_name = *[] {
-    auto* table = new std::map<std::string_view, OpDef>;
+  return made_once([] {
+    std::map<std::string_view, OpDef> table;
     for (const auto family : {accumulate_ops,
                               activation_ops,
                               arrange_ops,
@@ -67,11 +68,10 @@ const std::map<std::string_view, OpDef>& all_ops() {
                               transcendental_ops,
                               transposed_convolution_ops,
                               window_ops}) {
-      for (const OpDef& op : family()) table->emplace(op.name, op);
+      for (const OpDef& op : family()) table.emplace(op.name, op);
     }
     return table;
-  }();
-  return by_name;
+  });
 }
 
 const OpDef& find_op(std::string_view name) {

@@ -1,5 +1,6 @@
 #include "ops/complex.hpp"
 
+#include "core/made_once.hpp"
 #include "ops/build.hpp"
 #include "plait/ops/complex.hpp"
 
@@ -121,9 +122,9 @@ Tensors split_product(const Call& call) {
   }));
 }
 
-Rule rule_for(const Node& node) {
+std::map<std::string_view, Rule> make_rules() {
   using Of = const Call&;
-  static const auto& rules = *new std::map<std::string_view, Rule>{
+  return {
       {"complex", [](Of call) -> Tensors { return from_parts({call[0], call[1]}); }},
       {"cast",
        [](Of call) -> Tensors { return call.dtype(0) == complex64 ? call[0] : complex(call[0].to(f32), 0); }},
@@ -147,6 +148,10 @@ Rule rule_for(const Node& node) {
       {"reinterpret", split_reinterpret},
       {"gradients", split_gradients},
   };
+}
+
+Rule rule_for(const Node& node) {
+  const auto& rules = made_once([] { return make_rules(); });
   static constexpr std::array linear = {"add",
                                         "band_part",
                                         "concat",

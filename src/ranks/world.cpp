@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "core/cancellation.hpp"
+#include "core/process.hpp"
 #include "core/text.hpp"
 #include "core/threads.hpp"
 #include "plait/distributed.hpp"
@@ -21,7 +22,9 @@ namespace {
 /// Giving up on the other ranks ends the job, so a cancelled thread first waits so long for them.
 constexpr std::chrono::seconds patience{1};
 
-World* connected = nullptr;
+std::atomic<World*> connected = nullptr;
+/// The fork generation that first tried to connect.
+std::atomic<std::int64_t> connecting_in = -1;
 
 }  // namespace
 
@@ -33,6 +36,11 @@ Intent::Intent(Kind its_kind, std::string_view words) : kind(its_kind) {
 }
 
 World& World::get() {
+  if (World* world = connected) return *world;
+  // Only one thread may connect, and a child must not wait for one of its parent's.
+  if (std::int64_t first = -1;
+      !connecting_in.compare_exchange_strong(first, fork_generation()) && first != fork_generation())
+    fail("this process was forked before its parent had connected to the other ranks, and cannot reach them");
   static World& world = *new World;
   return world;
 }
@@ -44,8 +52,10 @@ World::World() : hosts_(connect_ranks()), process_(getpid()), intents_(hosts_->s
   };
   stay_loaded();
   if (hosts_->needs_finishing) on_exit(at_exit, this);
+  pthread_atfork(nullptr, nullptr, [] {
+    if (World* world = connected) world->start_afresh();
+  });
   connected = this;
-  pthread_atfork(nullptr, nullptr, [] { connected->start_afresh(); });
 }
 
 void World::start_afresh() {

@@ -31,7 +31,7 @@ struct Matrices {
 
   const BufferView& view;
   Window batch;
-  Ints rows, columns;
+  Offsets rows, columns;
   int64_t row_stride = 0, column_stride = 0;
 };
 
@@ -202,7 +202,7 @@ class ManyQueriesTask final : public AttentionTask {
 /// For decoding: one query at a time, with the keys across the vectors.
 class FewQueriesTask final : public AttentionTask {
  public:
-  FewQueriesTask(const CallStep& step, int threads) : AttentionTask(step), in_order_(sequence(0, keys())) {
+  FewQueriesTask(const CallStep& step, int threads) : AttentionTask(step), in_order_(multiples(keys())) {
     choose_threads(
         threads,
         static_cast<double>(q_.batch.size() * queries() * keys() * (depth() + value_depth())) * 2 / lanes);
@@ -295,7 +295,7 @@ class FewQueriesTask final : public AttentionTask {
     }
   }
 
-  Ints in_order_;
+  Offsets in_order_;
 };
 
 std::unique_ptr<Task> make_vector_attention(const CallStep& step, int threads) {

@@ -31,8 +31,8 @@ class ContractionTask final : public Task {
       b_scratch_ = reserve_for_each_thread(depth_block_ * column_block_ * sizeof(float));
     }
     if (packs_a_) {
-      band_rows_ = sequence(0, band_rows);
-      band_depth_ = offsets_of({{depth_block_}, {band_rows}});
+      band_rows_ = multiples(band_rows);
+      band_depth_ = multiples(depth_block_, band_rows);
       a_scratch_ = reserve_for_each_thread(depth_block_ * band_rows * sizeof(float));
     }
     // Rows that are a multiple of the cache's way size apart would evict each other.
@@ -97,6 +97,7 @@ class ContractionTask final : public Task {
                     : step_.packed_width != 0 ? panels
                                               : in_place,
                     {tallest, std::max(widest / width * width, width)});
+    blocks_.reserve(grid.blocks());
     for (int64_t index = 0; index < grid.blocks(); ++index) blocks_.push_back(grid.block(index));
     row_block_ = grid.largest().rows;
     column_block_ = grid.largest().columns;
@@ -172,10 +173,10 @@ class ContractionTask final : public Task {
   const Gemm& gemm_ = gemm();
   const ContractionStep& step_;
   int64_t depth_;
-  Ints a_rows_, a_depth_, b_depth_, b_columns_;
-  Ints band_rows_, band_depth_;  ///< The offsets of a packed band of `a`.
+  Offsets a_rows_, a_depth_, b_depth_, b_columns_;
+  Offsets band_rows_, band_depth_;  ///< The offsets of a packed band of `a`.
   bool packs_a_ = false, packs_b_ = false;
-  std::vector<Block> blocks_;
+  Table<Block> blocks_;
   int64_t band_ = 0, row_block_ = 0, column_block_ = 0, depth_block_ = 0, sum_stride_ = 0;
   std::unique_ptr<Epilogue> epilogue_;
   std::size_t a_scratch_ = 0, b_scratch_ = 0, sum_scratch_ = 0, epilogue_scratch_ = 0;

@@ -3,6 +3,7 @@
 
 #include "backends/cpu/gemm.hpp"
 #include "backends/cpu/machine.hpp"
+#include "core/made_once.hpp"
 #include "ops/kernel_ops.hpp"
 #include "ops/sliding.hpp"
 #include "plait/ops.hpp"
@@ -55,10 +56,11 @@ class Problem {
 
   /// The result as NCHW.
   Tensor apply(Method method, const Tensor& weights) {
-    static const OpDef& op =
-        *new OpDef{.name = "depthwise_stencil", .kind = OpKind::contract, .infer = [](const Call& call) {
+    const OpDef& op = made_once([] {
+      return OpDef{.name = "depthwise_stencil", .kind = OpKind::contract, .infer = [](const Call& call) {
                      return TensorType{f32, call->dims("space")};
                    }};
+    });
     stencil.method = method;
     const Tensor x = stencil.is_nchw() ? images : images.permute({0, 2, 3, 1});
     const Tensor y = add_node(Access::graph(x), {.op = &op,

@@ -6,6 +6,7 @@
 
 #include "backends/cpu/call_kernels.hpp"
 #include "backends/cpu/machine.hpp"
+#include "backends/cpu/table.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/fft.cpp"
@@ -46,7 +47,9 @@ namespace kiss {
 
 /// What the library's header finds under these names, since it is included in this namespace.
 namespace std {
-using ::std::acos, ::std::size_t, ::std::swap, ::std::vector;
+using ::std::acos, ::std::size_t, ::std::swap;
+template <class T>
+using vector = Table<T>;
 template <class>
 using complex = Points;
 HWY_INLINE Points conj(const Points& points) { return {points.re, -points.im}; }
@@ -147,7 +150,7 @@ class FftTask final : public Task {
   int64_t rows_, input_length_, output_length_, n_;
   kiss::kissfft<float> library_;
   float scale_;
-  std::vector<std::complex<float>> turns_;
+  Table<std::complex<float>> turns_;
   std::size_t source_ = 0, target_ = 0;
 };
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "backends/cpu/machine.hpp"
+#include "core/made_once.hpp"
 #include "core/numbers.hpp"
 
 #undef HWY_TARGET_INCLUDE
@@ -237,22 +238,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace plait::detail::cpu {
 
-Ints offsets_of(const Window& window) {
-  Ints offsets = {0};
-  for (std::size_t axis = 0; axis < window.shape.size(); ++axis) {
-    Ints finer;
-    finer.reserve(offsets.size() * window.shape[axis]);
-    for (const int64_t offset : offsets) {
-      for (int64_t i = 0; i < window.shape[axis]; ++i) finer.push_back(offset + i * window.strides[axis]);
-    }
-    offsets = std::move(finer);
-  }
-  return offsets;
-}
-
 const Gemm& gemm() {
-  static const Gemm chosen = PLAIT_SIMD_CHOICE(make_gemm)();
-  return chosen;
+  return made_once([] { return PLAIT_SIMD_CHOICE(make_gemm)(); });
 }
 
 }  // namespace plait::detail::cpu

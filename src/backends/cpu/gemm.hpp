@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/window.hpp"
+#include "backends/cpu/table.hpp"
 
 // The inner loops of f32 matrix products. Every sum runs through the depth in order, so its bits do not
 // depend on how the product is cut into blocks.
@@ -16,9 +16,6 @@ struct OffsetMatrix {
   const int64_t* first;
   const int64_t* second;
 };
-
-/// The table for the elements of a window, in row-major order.
-Ints offsets_of(const Window& window);
 
 /// A matrix that will be needed next, and is fetched while the multipliers are busy.
 struct Upcoming {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "core/made_once.hpp"
 #include "core/text.hpp"
 
 namespace plait::detail::cpu {
@@ -30,26 +31,23 @@ InstructionSet detect() {
 }  // namespace
 
 InstructionSet instruction_set() {
-  static const InstructionSet chosen = detect();
-  return chosen;
+  return made_once([] { return detect(); });
 }
 
 bool has_vector_popcount() {
-  static const bool has =
-      instruction_set() == InstructionSet::avx512 && (hwy::SupportedTargets() & HWY_AVX3_DL) != 0;
-  return has;
+  return made_once([] {
+    return instruction_set() == InstructionSet::avx512 && (hwy::SupportedTargets() & HWY_AVX3_DL) != 0;
+  });
 }
 
 std::int64_t l1_bytes() {
-  static const std::int64_t bytes =
-      std::clamp<std::int64_t>(sysconf(_SC_LEVEL1_DCACHE_SIZE), 32 << 10, 128 << 10);
-  return bytes;
+  return made_once(
+      [] { return std::clamp<std::int64_t>(sysconf(_SC_LEVEL1_DCACHE_SIZE), 32 << 10, 128 << 10); });
 }
 
 std::int64_t l2_bytes() {
-  static const std::int64_t bytes =
-      std::clamp<std::int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 256 << 10, 2 << 20);
-  return bytes;
+  return made_once(
+      [] { return std::clamp<std::int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 256 << 10, 2 << 20); });
 }
 
 }  // namespace plait::detail::cpu

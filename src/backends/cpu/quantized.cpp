@@ -27,8 +27,8 @@ class QuantizedTask final : public Task {
         depth_(step.inputs[0].window.shape[1]),
         columns_(step.attributes.integer("columns")),
         block_size_(step.attributes.integer("block_size")),
-        x_rows_(offsets_of({{rows_}, {depth_}})),
-        in_order_(sequence(0, piece_depth)) {
+        x_rows_(multiples(rows_, depth_)),
+        in_order_(multiples(piece_depth)) {
     choose_threads(threads, static_cast<double>((rows_ + 3) * depth_ * columns_) / (2 * lanes));
     grid_ = Grid({rows_, columns_}, this->threads(), Grid::Access::panels, {192, 16 * width});
     if (rows_ > few_rows) reserve_for_each_thread(piece_depth * width * sizeof(float));
@@ -137,7 +137,7 @@ class QuantizedTask final : public Task {
 
   const CallStep& step_;
   int64_t rows_, depth_, columns_, block_size_;
-  Ints x_rows_, in_order_;
+  Offsets x_rows_, in_order_;
   Grid grid_;
 };
 

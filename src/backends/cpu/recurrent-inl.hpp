@@ -78,14 +78,13 @@ class RecurrentTask : public Task {
         stride_(padded_ + 16),
         recurrent_(recurrent),
         transposes_(transposes),
-        in_order_(sequence(0, units_)),
-        by_units_(in_order_) {
-    for (int64_t& offset : by_units_) offset *= units_;
+        in_order_(multiples(units_)),
+        by_units_(multiples(units_, units_)) {
     choose_threads(threads, static_cast<double>(steps_ * batch_ * directions_) *
                                 static_cast<double>(gates_ * padded_ * (units_ + 32)) / (2 * lanes));
     const int64_t blocks = round_up(ceil_div(batch_, 48), ceil_div(this->threads(), directions_));
     block_rows_ = ceil_div(batch_, blocks);
-    for (int64_t row = 0; row < block_rows_; ++row) row_offsets_.push_back(row * stride_);
+    row_offsets_ = multiples(block_rows_, stride_);
     reserve_shared(directions_ * gates_ * units_ * padded_ * sizeof(float));
     reserve_for_each_thread(planes * block_rows_ * stride_ * sizeof(float));
   }
@@ -189,7 +188,7 @@ class RecurrentTask : public Task {
   int64_t padded_, stride_, block_rows_ = 0;
   const BufferView& recurrent_;
   bool transposes_;
-  Ints in_order_, by_units_, row_offsets_;
+  Offsets in_order_, by_units_, row_offsets_;
 };
 
 }  // namespace plait::detail::cpu::HWY_NAMESPACE

@@ -97,7 +97,7 @@ class WindowFolder {
 
   const Stencil& stencil_;
   /// For each output row and column, the taps that are inside the image.
-  std::array<std::vector<std::pair<int64_t, int64_t>>, 2> inside_;
+  std::array<Table<std::pair<int64_t, int64_t>>, 2> inside_;
 };
 
 /// An item is a stretch of one output row.

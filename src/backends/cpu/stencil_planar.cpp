@@ -211,7 +211,7 @@ class PlanarTask final : public StencilTask {
   Stencil::Pair phases_ = {};
   int64_t together_ = 1, pitch_ = 0, band_ = 0, bands_ = 0, strip_ = 0, plane_size_ = 0, staged_size_ = 0,
           flat_stride_ = 0;
-  Ints taps_;
+  Offsets taps_;
   std::size_t staged_scratch_ = 0, flat_scratch_ = 0;
 };
 

@@ -178,7 +178,7 @@ class TransposedTask final : public StencilTask {
 
   int64_t pitch_, band_ = 0, bands_ = 0, rows_ = 0, image_size_ = 0;
   /// Where the input's pixels, and the runs, are in the padded image; and where each run's sums go.
-  Ints pixels_, runs_, run_sums_;
+  Offsets pixels_, runs_, run_sums_;
   std::size_t image_scratch_ = 0, folded_scratch_ = 0;
 };
 

@@ -100,7 +100,7 @@ class WideProductTask final : public Task {
   }
 
   const ContractionStep& step_;
-  Ints a_rows_, a_depth_, b_depth_, b_columns_;
+  Offsets a_rows_, a_depth_, b_depth_, b_columns_;
   Grid grid_;
 };
 

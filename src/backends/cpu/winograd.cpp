@@ -66,7 +66,7 @@ class WinogradTask final : public Task {
         tiles_across_(ceil_div(stencil.output[1], tile)),
         channels_(stencil.group_inputs),
         input_stride_(round_up(channels_, lanes)),
-        in_order_(sequence(0, channels_)) {
+        in_order_(multiples(channels_)) {
     const int64_t tiles = stencil.images * tiles_down_ * tiles_across_, width = gemm_.panel_width;
     choose_threads(threads,
                    static_cast<double>(tiles * points * channels_ * stencil.group_outputs) / (2 * lanes));
@@ -75,7 +75,7 @@ class WinogradTask final : public Task {
     grid_ = Grid({tiles, stencil.group_outputs}, this->threads(), Grid::Access::panels,
                  {most, stencil.group_outputs});
     const int64_t block = grid_.largest().rows;
-    tile_rows_ = offsets_of({{block}, {input_stride_}});
+    tile_rows_ = multiples(block, input_stride_);
     // An odd number of cache lines apart, the points fall in different sets.
     input_point_stride_ = round_up(block * input_stride_, 32) + 16;
     sum_point_stride_ = round_up(block * width, 32) + 16;
@@ -204,8 +204,8 @@ class WinogradTask final : public Task {
   int64_t input_point_stride_ = 0, sum_point_stride_ = 0, run_pixels_ = 0;
   /// Whether the images come from beyond the second-level cache, and are worth fetching ahead.
   bool is_large_ = element_count(stencil_.space()) * int64_t{sizeof(float)} > 2 * l2_bytes();
-  Ints in_order_, tile_rows_;
-  std::vector<float> zeros_;
+  Offsets in_order_, tile_rows_;
+  Table<float> zeros_;
   Grid grid_;
   std::unique_ptr<Epilogue> epilogue_;
   std::size_t inputs_ = 0, sums_ = 0, pixels_ = 0, epilogue_scratch_ = 0;

@@ -1,9 +1,11 @@
 #include <cstdlib>
 #include <map>
-#include <mutex>
+#include <memory>
 
 #include "backends/cuda/backend.hpp"
 #include "backends/cuda/gpu.hpp"
+#include "core/made_once.hpp"
+#include "core/process.hpp"
 #include "core/text.hpp"
 
 namespace plait::detail::cuda {
@@ -54,7 +56,7 @@ void check_can_compile_for(int architecture) {
   nvrtc_api();
 }
 
-Gpu* open_gpu(const std::string& name, int ordinal) {
+std::unique_ptr<Gpu> open_gpu(const std::string& name, int ordinal) {
   const int device = device_at(ordinal);
   const Hardware hardware = hardware_of(device);
   check_can_compile_for(hardware.architecture);
@@ -64,24 +66,25 @@ Gpu* open_gpu(const std::string& name, int ordinal) {
   check(driver_api().cuDeviceGetName(model.data(), model.size() - 1, device), "query the GPU");
   check(driver_api().cuDeviceTotalMem_v2(&memory_bytes, device), "query the GPU");
   check(driver_api().cuDevicePrimaryCtxRetain(&context, device), "open the GPU");
-  return new Gpu(name, model.data(), hardware, context, memory_bytes);
+  return std::make_unique<Gpu>(name, model.data(), hardware, context, memory_bytes);
 }
 
-Gpu* open_compiler(const std::string& name, int architecture) {
+std::unique_ptr<Gpu> open_compiler(const std::string& name, int architecture) {
   check_can_compile_for(architecture);
   // Some kernels depend on the number of processors: assume an H100's or an A100's.
   const Hardware hardware = {architecture, architecture >= 90 ? 132 : 108, wants_general_kernels()};
-  return new Gpu(name, format("compiler for sm_{}", architecture), hardware, nullptr, 0);
+  return std::make_unique<Gpu>(name, format("compiler for sm_{}", architecture), hardware, nullptr, 0);
 }
 
-/// Opens each device once. They are never destroyed, since arrays may outlive any static object.
-Gpu& find_or_open(const std::string& name, Gpu* (*open)(const std::string&, int), int number) {
-  static std::mutex mutex;
-  static auto* const opened = new std::map<std::string, Gpu*>;
-  const std::scoped_lock lock(mutex);
-  if (const auto found = opened->find(name); found != opened->end()) return *found->second;
+/// Keeps one of each device. They are never destroyed, since arrays may outlive any static object.
+Gpu& find_or_open(const std::string& name, std::unique_ptr<Gpu> (*open)(const std::string&, int),
+                  int number) {
+  auto& opened = made_once([] { return std::map<std::string, std::unique_ptr<Gpu>>(); });
+  if (const BriefLock lock(&opened); opened.contains(name)) return *opened.at(name);
   try {
-    return *opened->emplace(name, open(name, number)).first->second;
+    std::unique_ptr<Gpu> gpu = open(name, number);
+    const BriefLock lock(&opened);
+    return *opened.try_emplace(name, std::move(gpu)).first->second;
   } catch (const Error& error) {
     fail("the device {} is not usable: {}", quote(name), error.what());
   }

@@ -8,6 +8,7 @@
 #include "backends/cuda/backend.hpp"
 #include "backends/cuda/cudnn_api.hpp"
 #include "core/library.hpp"
+#include "core/made_once.hpp"
 #include "core/process.hpp"
 
 namespace plait::detail::cuda {
@@ -67,13 +68,12 @@ void require_unforked() {
   if (is_forked())
     fail(
         "CUDA was started before this process was forked, and does not work across a fork: start a new "
-        "program "
-        "instead, as Python's \"spawn\" does");
+        "program instead, as Python's \"spawn\" does");
 }
 
 const DriverApi& driver_api() {
   if (is_forked()) return refusing_api;
-  static const DriverApi loaded = [] {
+  return made_once([] {
     const Library library("the NVIDIA driver", {"libcuda.so.1"});
     DriverApi api;
     PLAIT_CUDA_DRIVER_FUNCTIONS(PLAIT_FIND_FUNCTION)
@@ -83,18 +83,16 @@ const DriverApi& driver_api() {
     }
     if (driver_version(api) < oldest_driver_version) fail("the NVIDIA driver is older than CUDA 12.3");
     return api;
-  }();
-  return loaded;
+  });
 }
 
 const NvrtcApi& nvrtc_api() {
-  static const NvrtcApi loaded = [] {
+  return made_once([] {
     const Library library("NVRTC, from the CUDA toolkit", toolkit_files("nvrtc"));
     NvrtcApi api;
     PLAIT_NVRTC_FUNCTIONS(PLAIT_FIND_FUNCTION)
     return api;
-  }();
-  return loaded;
+  });
 }
 
 const CublasLtApi& cublaslt_api() {

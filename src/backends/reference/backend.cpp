@@ -2,6 +2,7 @@
 
 #include "core/arrays.hpp"
 #include "core/cancellation.hpp"
+#include "core/made_once.hpp"
 
 namespace plait::detail::reference {
 namespace {
@@ -65,8 +66,7 @@ class ReferenceBackend final : public Backend {
 }  // namespace
 
 DeviceDriver& driver() {
-  static auto* const instance = new HostDriver("reference");
-  return *instance;
+  return made_once([] { return HostDriver("reference"); });
 }
 
 std::unique_ptr<Backend> make_backend() { return std::make_unique<ReferenceBackend>(); }

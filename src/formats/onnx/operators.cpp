@@ -1,5 +1,6 @@
 #include "formats/onnx/operators.hpp"
 
+#include "core/made_once.hpp"
 #include "formats/onnx/importer.hpp"
 #include "ir/limits.hpp"
 
@@ -15,17 +16,17 @@ const T& only(const std::vector<T>& values, std::string_view name, std::string_v
 }  // namespace
 
 const Operator* find_operator(const NodeProto& node) {
-  static const auto& by_name = *[] {
-    auto* table = new std::unordered_map<std::string_view, Operator>;
+  const auto& by_name = made_once([] {
+    std::unordered_map<std::string_view, Operator> table;
     for (const auto family :
          {attention_operators, control_flow_operators, convolution_operators, elementwise_operators,
           indexing_operators, linear_algebra_operators, normalization_operators, optimizer_operators,
           quantization_operators, recurrent_operators, reduction_operators, resampling_operators,
           selection_operators, shape_operators, signal_operators}) {
-      for (const Operator& entry : family()) table->emplace(entry.name, entry);
+      for (const Operator& entry : family()) table.emplace(entry.name, entry);
     }
     return table;
-  }();
+  });
   const auto entry =
       by_name.find(node.domain.empty() ? std::string(node.type) : format("{}.{}", node.domain, node.type));
   return entry != by_name.end() ? &entry->second : nullptr;

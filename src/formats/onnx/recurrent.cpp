@@ -28,10 +28,10 @@ struct Recurrence {
   }
 
   void read_activations(const Names& names) {
-    static const std::map<std::string_view, Gate> by_name = {{"Relu", Gate::relu},
-                                                             {"Tanh", Gate::tanh},
-                                                             {"Sigmoid", Gate::sigmoid},
-                                                             {"HardSigmoid", Gate::hard_sigmoid}};
+    const std::map<std::string_view, Gate> by_name = {{"Relu", Gate::relu},
+                                                      {"Tanh", Gate::tanh},
+                                                      {"Sigmoid", Gate::sigmoid},
+                                                      {"HardSigmoid", Gate::hard_sigmoid}};
     if (names.size() < activations.size()) fail("there must be {} activations", activations.size());
     for (std::size_t i = 0; i < names.size(); ++i) {
       if (!by_name.contains(names[i])) fail("activation {} is not supported", quote(names[i]));

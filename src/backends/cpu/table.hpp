@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "core/window.hpp"
+
+// What tasks work out once and keep. It can be as long as an operand, so it counts as the CPU's memory.
+namespace plait::detail::cpu {
+
+void* allocate_table(std::size_t bytes);
+void release_table(void* table, std::size_t bytes) noexcept;
+
+template <class T>
+struct TableAllocator {
+  using value_type = T;  // NOLINT(readability-identifier-naming)
+
+  T* allocate(std::size_t count) { return static_cast<T*>(allocate_table(count * sizeof(T))); }
+  void deallocate(T* table, std::size_t count) noexcept { release_table(table, count * sizeof(T)); }
+  bool operator==(const TableAllocator&) const = default;
+};
+
+template <class T>
+using Table = std::vector<T, TableAllocator<T>>;
+using Offsets = Table<int64_t>;
+
+/// The offsets of the elements of a window, in row-major order.
+Offsets offsets_of(const Window& window);
+/// The first `count` multiples of `step`.
+inline Offsets multiples(int64_t count, int64_t step = 1) { return offsets_of({{count}, {step}}); }
+
+}  // namespace plait::detail::cpu
