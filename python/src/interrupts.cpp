@@ -129,10 +129,20 @@ bool Interruptible::Thread::ask(bool (*question)()) {
   return answer;
 }
 
-Interruptible::Interruptible() : thread_(Thread::current()) {
+Interruptible::Interruptible() : thread_(Thread::current()), unlocked_(std::in_place) {
   // Other threads then sleep through their waits.
   if (thread_.is_main() || thread_.scope != nullptr)
     scope_.emplace([this] { return thread_.should_stop(signals_due_); });
+}
+
+Interruptible::Interruptible(KeepsGil /*unused*/) : thread_(Thread::current()) {
+  scope_.emplace([this, last = Clock::now()]() mutable {
+    // Work on the graph asks too, but at much shorter intervals.
+    const bool has_napped = Clock::now() - last > std::chrono::milliseconds(5);
+    if (has_napped && PyGILState_Check() != 0) const Unlocked lent;
+    last = Clock::now();
+    return thread_.should_stop(signals_due_);
+  });
 }
 
 Interruptible::~Interruptible() {

@@ -17,6 +17,10 @@ class Interruptible {
   Interruptible(const Interruptible&) = delete;
   Interruptible& operator=(const Interruptible&) = delete;
 
+ protected:
+  struct KeepsGil {};
+  explicit Interruptible(KeepsGil);
+
  private:
   struct Thread;
   friend class ScopeHandle;
@@ -24,8 +28,18 @@ class Interruptible {
 
   Thread& thread_;
   std::int64_t signals_due_ = -1;
-  Unlocked unlocked_;
+  std::optional<Unlocked> unlocked_;
   std::optional<CancelScope> scope_;
+};
+
+/// For a call that builds nodes, and so keeps the GIL, but may also wait. It lends the GIL between naps,
+/// because the run that it waits for may need it.
+class Yielding : Interruptible {
+ public:
+  Yielding() : Interruptible(KeepsGil()) {}
+
+ private:
+  CallerSite site_;
 };
 
 /// If a Python exception has cancelled this thread's call, makes that the current one.

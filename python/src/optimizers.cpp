@@ -51,11 +51,11 @@ void bind_optimizers(nb::module_& scope) {
       .def_prop_ro("learning_rate", &Optimizer::learning_rate, Released())
       .def("set_learning_rate", &Optimizer::set_learning_rate, "learning_rate"_a, Released(),
            "Takes effect in the next run, with no new compilation.");
-  define(optimizer, "minimize", &Optimizer::minimize,
-         "One step for `parameters`, or for every unfrozen one that `loss` uses.", "loss"_a,
-         "parameters"_a = nb::tuple());
-  define(optimizer, "apply_gradients", &Optimizer::apply_gradients, "One step with gradients of your own.",
-         "parameters"_a, "gradients"_a);
+  define<Yielding>(optimizer, "minimize", &Optimizer::minimize,
+                   "One step for `parameters`, or for every unfrozen one that `loss` uses.", "loss"_a,
+                   "parameters"_a = nb::tuple());
+  define<Yielding>(optimizer, "apply_gradients", &Optimizer::apply_gradients,
+                   "One step with gradients of your own.", "parameters"_a, "gradients"_a);
   define(optimizer, "scale_loss", &Optimizer::scale_loss,
          "The loss times the current loss scale, if there is one.", "loss"_a);
   define(optimizer, "working_value", &PythonOptimizer::working_value,

@@ -5,8 +5,10 @@ Every rank can make every rank's data, so each checks its own results against Nu
 import os
 import signal
 import sys
+import threading
 import time
 from functools import partial
+from itertools import count
 
 import numpy as np
 import pytest
@@ -248,6 +250,25 @@ def cancelling():
     with pytest.raises(plait.CancelledError), plait.CancelScope(lambda: True):
         distributed.barrier()
     sys.exit("gave up waiting")
+
+
+def minimizing_during_a_run():
+    """The run needs the GIL to look for Ctrl-C, while another thread's `minimize` waits for its variable."""
+    weight = plait.Graph().variable("weight", np.float32([RANK]))
+    (endless,) = plait.while_loop([weight], lambda state: state[0].sum() < RANKS, lambda state: state)
+    builder = threading.Thread(target=lambda: ADAM(data_parallel=True).minimize(weight.sum()))
+    executable, calls = plait.compile([endless], threads=1), count()
+
+    def has_waited_long():
+        if (call := next(calls)) == 3:
+            builder.start()
+        time.sleep(0.005)
+        return call == 12
+
+    with pytest.raises(plait.CancelledError), plait.CancelScope(has_waited_long):
+        executable.run()
+    builder.join()
+    assert weight.value().item() == 0
 
 
 def lose_a_rank(how, path):

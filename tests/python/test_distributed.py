@@ -107,6 +107,11 @@ def test_mistakes_fail_every_rank_and_change_nothing():
 
 
 @on_cpu
+def test_minimize_may_wait_for_another_threads_run():
+    assert_passes(launch(2, "minimizing_during_a_run"))
+
+
+@on_cpu
 def test_a_rank_may_cancel_and_fork():
     assert "gave up waiting" in (job := launch(2, "cancelling")).stdout, job.stdout
 
