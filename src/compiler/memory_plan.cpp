@@ -173,6 +173,8 @@ void order_steps(Program& program, const std::vector<Tenant>& tenants) {
   };
   std::vector<History> history(program.buffers.size());
   Residents residents;
+  // Beyond this many, a write that has waited for the checks stands for them.
+  constexpr std::size_t most_listed_checks = 64;
   std::vector<int> checks;
   auto arrival = tenants.begin();
   for (int index = 0; index < std::ssize(program.steps); ++index) {
@@ -190,6 +192,7 @@ void order_steps(Program& program, const std::vector<Tenant>& tenants) {
           return program.buffers[buffer].role == Buffer::Role::variable;
         })) {
       step.after = joined(std::move(step.after), checks);
+      if (checks.size() > most_listed_checks) checks = {index};
     }
     std::ranges::sort(step.after);
     step.after.erase(std::ranges::unique(step.after).begin(), step.after.end());

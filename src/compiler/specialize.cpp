@@ -3,7 +3,6 @@
 #include "compiler/control_flow.hpp"
 #include "compiler/specializer.hpp"
 #include "ops/complex.hpp"
-#include "plait/ops/complex.hpp"
 
 namespace plait::detail {
 namespace {
@@ -126,6 +125,7 @@ Tensors Specializer::translate(const Node& node) {
     if (differentiated_.contains(input)) pinned_.insert(value_of(replay()[input]));
   }
   if (node.is("input")) return translate_input(node);
+  if (node.is("write") || node.is("identity")) last_view_[&node] = last_view(node.inputs[0]);
   if (node.is("write")) return translate_write(node);
   if (node.is("identity") && node.inputs.size() > 1) return translate_ordering(node);
   if (advances_state(node, source_.training)) return translate_training(node);
@@ -141,52 +141,6 @@ Tensors Specializer::translate_input(const Node& node) {
   Node input = with_operands(node, {});
   input.attributes.set("shape", specialization_.shapes[position]);
   return add_node(graph_, std::move(input));
-}
-
-/// The variable after the writes that have been translated so far.
-Tensor Specializer::latest(int variable) const {
-  const auto entry = written_.find(variable);
-  return entry != written_.end() ? entry->second : tensor_of(graph_, {&graph_->nodes[variable]});
-}
-
-/// The views that lead from a variable to `destination`, taken of `contents` instead.
-Tensor Specializer::same_views(const Value& destination, Tensor contents) const {
-  std::vector<const Node*> chain;
-  for (const Node* node = destination.node; !node->is("variable"); node = node->inputs[0].node) {
-    if (!node->is("write")) chain.push_back(node);
-  }
-  for (auto node = chain.rbegin(); node != chain.rend(); ++node) {
-    std::vector<Tensor> operands = replay()[(*node)->inputs];
-    operands[0] = contents;
-    contents = add_node(graph_, with_operands(**node, operands))[0];
-  }
-  return contents;
-}
-
-Tensor Specializer::translate_write(const Node& node) {
-  const int variable = node_of(replay()[Value{&source_.graph->nodes[variable_behind(node.inputs[0]).id]}]).id;
-  const Tensor before = latest(variable);
-  const Tensor destination = same_views(node.inputs[0], before);
-  const Tensor value = to_write_.emplace_back(replay()[node.inputs[1]]);
-  const Tensor after = write_through(before, destination, value.broadcast_to(destination.shape()));
-  written_[variable] = after;
-  after_write_[&node] = after;
-  return same_views(node.inputs[0], after);
-}
-
-/// `x.identity(after)`: a variable, or a view of one, is seen as the last of those writes left it.
-Tensor Specializer::translate_ordering(const Node& node) const {
-  const Node* base = node.inputs[0].node;
-  while (base->op->window || base->is("write")) base = base->inputs[0].node;
-  const Node* last_write = nullptr;
-  if (base->is("variable")) {
-    for (const Node* earlier : ancestors(node.inputs)) {
-      if (earlier->is("write") && &variable_behind(earlier->inputs[0]) == base) last_write = earlier;
-    }
-  }
-  return (last_write != nullptr ? same_views(node.inputs[0], after_write_.at(last_write))
-                                : replay()[node.inputs[0]])
-      .identity();
 }
 
 Tensors Specializer::translate_training(const Node& node) {
@@ -207,40 +161,6 @@ Tensors Specializer::translate_training(const Node& node) {
 Dataflow specialize(const Source& source, const Specialization& specialization, const Target& target,
                     const Evaluator& evaluate) {
   return Specializer(source, specialization, target, evaluate).run();
-}
-
-Tensor write_through(const Tensor& base, const Tensor& destination, const Tensor& value) {
-  if (base.dtype() == complex64) {
-    return complex(write_through(real(base), real(destination), real(value)),
-                   write_through(imag(base), imag(destination), imag(value)));
-  }
-  std::vector<Tensor> chain = {destination};
-  while (!chain.back().is(base)) chain.push_back(call_of(chain.back())[0]);
-
-  // Compose the views into one window, so that the write costs only what it writes.
-  Tensor target = base;
-  Window window = Window::dense(sizes_of(base));
-  Tensor offset;
-  for (auto step = chain.rbegin() + 1; step != chain.rend(); ++step) {
-    const Call call = call_of(*step);
-    const Window own = call.node().op->window(call);
-    std::optional<Window> composed = compose(own, window);
-    if (!composed) {
-      target = call[0];
-      window = Window::dense(call.sizes(0));
-      offset = {};
-      composed = own;
-    }
-    if (call.node().is("dynamic_slice")) {
-      const int axis = axis_of(call);
-      const Tensor shift =
-          checked_start(call[1], own.shape[axis], call.sizes(0)[axis]) * window.strides[axis];
-      offset = offset.is_defined() ? offset + shift : shift;
-    }
-    window = *composed;
-  }
-  const Tensor changed = update(target, value, window, offset);
-  return target.is(base) ? changed : write_through(base, target, changed);
 }
 
 }  // namespace plait::detail

@@ -46,6 +46,12 @@ class Specializer final : Rewriter {
   struct ShapesVary {};
   /// The latest value of each variable that has been written, by its node in the new graph.
   using Written = std::map<int, Tensor>;
+  struct History {
+    /// The position of the first write.
+    int begin;
+    /// What each node depends on, as far as that has been asked. Null for none.
+    std::unordered_map<const Node*, const Node*> last_write = {};
+  };
 
   // specialize.cpp
   TensorList replay_body(const Subgraph& body, const TensorList& arguments);
@@ -56,11 +62,15 @@ class Specializer final : Rewriter {
   int64_t length_of(const std::string& name) const;
   Tensors translate(const Node& node);
   Tensors translate_input(const Node& node);
+  Tensors translate_training(const Node& node);
+
+  // specialize_writes.cpp
   Tensor latest(int variable) const;
+  const Node* last_view(const Value& value) const;
   Tensor same_views(const Value& destination, Tensor contents) const;
   Tensor translate_write(const Node& node);
-  Tensor translate_ordering(const Node& node) const;
-  Tensors translate_training(const Node& node);
+  const Node* last_write_before(const Node& node);
+  Tensor translate_ordering(const Node& node);
 
   // stages.cpp
   Dependence dependence_of(const Value& value);
@@ -92,6 +102,9 @@ class Specializer final : Rewriter {
   ValueSet differentiated_, pinned_;
   Written written_;
   std::unordered_map<const Node*, Tensor> after_write_;
+  /// These keep long chains of writes linear. Their nodes are the source's, and a history is a variable's.
+  std::unordered_map<const Node*, const Node*> last_view_;
+  std::unordered_map<const Node*, History> histories_;
 
   std::vector<Dependence> dependence_;
   std::size_t stage_ = 0;

@@ -72,6 +72,7 @@ Tensors append_node(const GraphRef& graph, Node node) {
     graph->nesting = std::max(graph->nesting, body.graph->nesting + 1);
   node.id = static_cast<int>(graph->nodes.size());
   Node& added = graph->nodes.emplace_back(std::move(node));
+  added.base = added.op->window || added.is("write") ? added.inputs[0].node->base : &added;
   Tensors results;
   for (int i = 0; i < std::ssize(added.results); ++i) results.push_back(Access::tensor(graph, &added, i));
   return results;

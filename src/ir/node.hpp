@@ -68,6 +68,8 @@ struct Node {
   std::shared_ptr<const Origin> origin;
   /// The position in its graph. Inputs always come earlier.
   int id = -1;
+  /// Where the views and writes that lead to it begin: for any other node, itself.
+  const Node* base = nullptr;
 
   bool is(std::string_view operation) const;
 };

@@ -125,8 +125,7 @@ OpTable detail::graph_ops() {
 }
 
 const Node& detail::variable_behind(const Value& destination) {
-  const Node* node = destination.node;
-  while (node->op->window || node->is("write")) node = node->inputs[0].node;
+  const Node* node = destination.node->base;
   if (!node->is("variable")) {
     fail(
         "the destination must be a variable or a view of one, but comes from {}; slice_update gives a "

@@ -323,6 +323,33 @@ def test_a_long_chain(tmp_path):
     assert outcome(code, megabytes=2048) == "accepted"
 
 
+@pytest.mark.parametrize(
+    "link",
+    [
+        "y = plait.assign(y, y + 1)",
+        "y = w.identity([plait.assign(w, y + 1)])",
+        "y = y + w.identity([y]) if i else plait.assign(w, w + 1)",
+        "y = y.identity([plait.assign(y[i % 2], y[i % 2] + 2)])",
+    ],
+)
+def test_a_long_chain_of_writes(link):
+    code = f"""
+        y = w = graph.variable("w", np.float32([0, 0]))
+        for i in range({LENGTH} // 4):
+            {link}
+        assert plait.compile([y], threads=1).run()[0].numpy().tolist() == [{LENGTH} // 4] * 2
+    """
+    assert outcome(code, megabytes=1024) == "accepted"
+
+
+def test_the_tables_of_a_huge_product_count_as_memory():
+    code = """
+        plait.Device().set_memory_limit(16 << 20)
+        plait.compile([plait.matmul(graph.input("a", "float32", [2**24, 2]), graph.input("b", "float32", [2, 2]))])
+    """
+    assert "of a limit of 16777216" in outcome(code, megabytes=1024)
+
+
 def test_a_long_chain_from_onnx(tmp_path):
     model = parse(f"g (float[2] v0) => (v{LENGTH}) {{ v1 = Neg(v0) }}", one=np.float32(1))
     model.graph.node.extend(
