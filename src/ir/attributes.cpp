@@ -90,7 +90,12 @@ void append_identity(const Attributes& attributes, std::string& key) {
     key.append(reinterpret_cast<const char*>(&bytes), sizeof bytes)
         .append(static_cast<const char*>(data), bytes);
   };
-  for (const auto& [name, attribute] : attributes) {
+  // Their order depends on who set them: a builder, a decomposition or a file.
+  std::vector<const Attributes::Entry*> by_name;
+  for (const Attributes::Entry& entry : attributes) by_name.push_back(&entry);
+  std::ranges::sort(by_name, {}, &Attributes::Entry::first);
+  for (const Attributes::Entry* entry : by_name) {
+    const auto& [name, attribute] = *entry;
     key += name;
     if (const auto* array = std::get_if<Array>(&attribute)) {
       const void* address = array->data();
