@@ -69,8 +69,8 @@ def test_depthwise_convolution(shape, width, stride):
 @pytest.mark.parametrize("seed", range(10))
 def test_3x3_convolution(seed):
     rng = np.random.default_rng(seed)
-    x = random((rng.integers(1, 3), rng.integers(16, 40), *rng.integers(*[(11, 16), (23, 40)][seed % 2], 2)))
-    weight = random((rng.integers(16, 90), x.shape[1], 3, 3), seed=1)
+    x = random((rng.integers(1, 3), rng.integers(8, 40), *rng.integers(*[(11, 16), (23, 40)][seed % 2], 2)))
+    weight = random((rng.integers(12, 90), x.shape[1], 3, 3), seed=1)
     check_convolution(x, weight, padding=[1, seed % 3], padding_end=[seed % 2, 1])
 
 
@@ -85,6 +85,21 @@ def test_a_short_gru_on_fixed_weights_matches_one_on_fed_weights():
         return [plait.gru(x, each, reset_after=True).output for each in (x.graph.constant(weight), fed)]
 
     assert_close(*evaluate_alone_and_shared(build, [x, weight]), slack=4)
+
+
+@pytest.mark.parametrize(("sequences", "bidirectional"), [(1, False), (2, True)])
+def test_a_wide_gru_of_few_sequences(sequences, bidirectional):
+    shape = (2,) * bidirectional + (1230, 410)
+    x, weight = random((5, sequences, 1230 * (1 + bidirectional))), random(shape, seed=1) / 20
+
+    def build(x, weight):
+        y = plait.gru(x, weight, reset_after=True, bidirectional=bidirectional).output
+        return [y, *plait.gradients(y.square().sum(), [x])]
+
+    for actual, wanted in zip(
+        evaluate_alone_and_shared(build, [x, weight]), evaluate(build, [x, weight], "reference")
+    ):
+        assert_close(actual, wanted, slack=4)
 
 
 def test_padding_of_a_large_tensor():
@@ -144,6 +159,29 @@ def test_matrix_product(seed, dtype):
         assert_close(actual, wanted, slack=4)
 
 
+@pytest.mark.parametrize("is_fixed", [False, True])
+@pytest.mark.parametrize("shape", [(1, 70, 333), (7, 1500, 19), (49, 9, 74), (101, 40, 600)])
+def test_what_follows_a_product_is_exact(shape, is_fixed):
+    """Small integers, so that only the order of the two addends can change a bit."""
+    rows, depth, columns = shape
+    a, b = (random((rows, depth)) * 2).round(), (random((depth, columns), seed=1) * 2).round()
+    addends = [random(each, seed=2) for each in ((columns,), (rows, 1), (rows, columns))]
+    addends[2][0, :2] = np.nan, -np.inf
+    for ending in (
+        lambda y, across, down, whole, relu: y + across,
+        lambda y, across, down, whole, relu: relu(down + y),
+        lambda y, across, down, whole, relu: relu(whole + (y + across)),
+        lambda y, across, down, whole, relu: y + whole + down + across,
+        lambda y, across, down, whole, relu: relu(y) + down,
+    ):
+
+        def build(a, fed, *addends, ending=ending):
+            return ending(a @ (a.graph.constant(b) if is_fixed else fed), *addends, plait.relu)
+
+        expected = ending(a @ b, *addends, lambda y: np.maximum(y, 0))
+        np.testing.assert_array_equal(*evaluate_alone_and_shared(build, [a, b, *addends]), expected)
+
+
 @pytest.mark.parametrize("mask_shape", [None, (1, -1), (-2, -1), (-2, 1)])
 @pytest.mark.parametrize(("queries", "keys", "depth"), [(1, 300, 40), (3, 17, 64), (70, 205, 24), (17, 5, 3)])
 @pytest.mark.parametrize("keys_first", [False, True])
@@ -201,7 +239,26 @@ def test_transposing_a_few_columns(width):
     assert_same(second, x[:, ::2, 1:].swapaxes(1, 2))
 
 
-@pytest.mark.parametrize("shape", [(37, 9), (203, 161), (5, 255), (41, 300), (7, 3645)])
+@pytest.mark.parametrize("dtype", ["float32", "int8", "float64"])
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 5, 8, 9, 33])
+def test_moving_short_rows(width, dtype):
+    x = random((6, 501, width), dtype)
+    (swapped,) = evaluate_alone_and_shared(lambda x: x.permute([1, 0, 2]), [x])
+    assert_same(swapped, x.swapaxes(0, 1))
+    (interleaved,) = evaluate_alone_and_shared(lambda x: x.transpose(), [x.swapaxes(1, 2).copy()])
+    assert_same(interleaved, x)
+
+
+@pytest.mark.parametrize("largest", [False, True])
+@pytest.mark.parametrize(("length", "k"), [(80, 26), (900, 300)])
+def test_top_k_of_sorted_rows_keeps_ties_in_order(length, k, largest):
+    rising = np.sort([random(length), random(length).round(1)])
+    x = np.concatenate([rising, rising[:, ::-1]])
+    _, indices = evaluate_alone_and_shared(lambda x: plait.top_k(x, k, largest=largest), [x])
+    assert_same(indices, np.argsort(-x if largest else x, stable=True)[:, :k])
+
+
+@pytest.mark.parametrize("shape", [(37, 9), (300, 19), (203, 161), (5, 255), (41, 300), (7, 3645)])
 def test_softmax_and_layer_norm_of_rows(shape):
     def build(x, gain):
         return [x.softmax(), (x * 2).softmax() * x, plait.layer_norm(x, scale=gain, bias=-gain)]
@@ -236,7 +293,7 @@ def test_sampling_a_grid(pad_mode, options):
     )
 
 
-@pytest.mark.parametrize("shape", [(40, 9, 81), (3, 92, 4), (500, 33, 2)])
+@pytest.mark.parametrize("shape", [(40, 9, 81), (3, 92, 4), (500, 33, 2), (301, 12, 3), (20, 3, 130)])
 def test_reductions_around_a_middle_axis_and_softmax_along_it(shape):
     x = random(shape)
     results = evaluate_alone_and_shared(lambda x: [x.max([0, 2]), x.sum([0, 2], True), x.softmax(1)], [x])

@@ -60,6 +60,14 @@ def test_front_ends_use_only_the_public_api(folder):
     assert [pair for pair in includes(folder) if not pair[1].is_relative_to(folder)] == []
 
 
+def test_no_static_can_make_a_forked_child_wait():
+    """One that another thread was making at the fork would stay locked. See `made_once`."""
+    lazy = re.compile(r"^ +static (?!constexpr|constinit|inline|std::atomic)[^(\n]* = ", re.MULTILINE)
+    # A child may not use the GPU or the ranks, and is told so first.
+    sources = [path for path in (ROOT / "src").rglob("*.?pp") if path.parent.name not in ("cuda", "ranks")]
+    assert sources and [path.name for path in sources if lazy.search(path.read_text())] == []
+
+
 def test_public_headers_need_only_the_standard_library():
     for path in (ROOT / "include").rglob("*.hpp"):
         assert [

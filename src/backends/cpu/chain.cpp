@@ -113,6 +113,13 @@ HWY_INLINE void run_block(std::span<const ChainOp> chain, const Block<sweep>& bl
     const auto unary = [&](const auto& function) {
       unrolled<width>([&](int i) { acc[i] = function(acc[i]); });
     };
+    // More of these at once would not fit the registers. The compiler moves nothing past the `asm`.
+    const auto long_unary = [&](const auto& function) {
+      unrolled<width>([&](int i) {
+        acc[i] = function(acc[i]);
+        if ((i + 1) % (vector_registers / 16) == 0) asm volatile("");
+      });
+    };
     const auto binary = [&](const auto& function) {
       block.read(op.a,
                  [&](const auto& a) { unrolled<width>([&](int i) { acc[i] = function(acc[i], a(i)); }); });
@@ -137,16 +144,16 @@ HWY_INLINE void run_block(std::span<const ChainOp> chain, const Block<sweep>& bl
       case Code::square: unary([](V x) { return x * x; }); break;
       case Code::abs: unary([](V x) { return hn::Abs(x); }); break;
       case Code::exp: unary([](V x) { return exp(x); }); break;
-      case Code::log: unary([](V x) { return log(x); }); break;
+      case Code::log: long_unary([](V x) { return log(x); }); break;
       case Code::sqrt: unary([](V x) { return hn::Sqrt(x); }); break;
-      case Code::tanh: unary([](V x) { return tanh(x); }); break;
-      case Code::erf: unary([](V x) { return erf(x); }); break;
+      case Code::tanh: long_unary([](V x) { return tanh(x); }); break;
+      case Code::erf: long_unary([](V x) { return erf(x); }); break;
       case Code::floor: unary([](V x) { return hn::CopySign(hn::Floor(x), x); }); break;
       case Code::ceil: unary([](V x) { return hn::CopySign(hn::Ceil(x), x); }); break;
       case Code::rint: unary([](V x) { return rint(x); }); break;
       case Code::truncate: unary([](V x) { return hn::CopySign(hn::Trunc(x), x); }); break;
       case Code::sigmoid: unary([](V x) { return sigmoid(x); }); break;
-      case Code::gelu: unary([](V x) { return gelu(x); }); break;
+      case Code::gelu: long_unary([](V x) { return gelu(x); }); break;
       case Code::gelu_tanh: unary([](V x) { return gelu_tanh(x); }); break;
       case Code::add: binary([](V x, V a) { return x + a; }); break;
       case Code::multiply: binary([](V x, V a) { return x * a; }); break;

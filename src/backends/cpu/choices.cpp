@@ -3,6 +3,7 @@
 #include "backends/cpu/call_kernels.hpp"
 #include "backends/cpu/convolution.hpp"
 #include "backends/cpu/gemm.hpp"
+#include "backends/cpu/machine.hpp"
 #include "backends/cpu/quantized.hpp"
 #include "backends/cpu/tile.hpp"
 #include "ops/build.hpp"
@@ -59,10 +60,15 @@ Tensors in_wider_type(const Call& call) {
   return results;
 }
 
+/// A single panel is only as wide as it needs to be.
+int64_t packed_width(const Call& call) {
+  return std::min<int64_t>(round_up(rows_and_columns(call).second, gemm().lanes), gemm().panel_width);
+}
+
 bool is_worth_packing(const Call& call) {
   const int64_t columns = rows_and_columns(call).second;
   return call.dtype(0) == f32 && call->integer("batch_rank") == 0 && !call->has("packed_width") &&
-         call.type(1).size() >= 1024 && columns > 1 && 3 * columns >= gemm().panel_width;
+         call.type(1).size() >= 1024 && columns > 1 && 3 * columns >= packed_width(call);
 }
 
 /// Whether `(b' @ a')'` would transpose much less as it packs, as with a small batch and weights in training.
@@ -94,7 +100,7 @@ std::optional<Tensors> reduce_outside_first(const Call& call) {
   const Ints axes = reduced_axes(call);
   const Shape shape = call.sizes(0);
   if (call.dtype(0) != f32 || axes.size() != 2 || axes[1] + 1 != std::ssize(shape) || shape[axes[0]] < 16 ||
-      shape.back() > 128 || element_count(part(shape, axes[0] + 1, axes[1])) == 1)
+      shape.back() > 256 || element_count(part(shape, axes[0] + 1, axes[1])) == 1)
     return std::nullopt;
   const auto along = [&](const Tensor& x, int64_t axis) {
     return apply(call.node().op->name, {x},
@@ -104,21 +110,42 @@ std::optional<Tensors> reduce_outside_first(const Call& call) {
 }
 
 /// A softmax along a middle axis, with too little behind it to fill a vector, is worth two transpositions.
-std::optional<Tensors> softmax_along_rows(const Call& call) {
+/// They make that axis the last, or if it is short too, the first.
+std::optional<Tensors> softmax_on_full_vectors(const Call& call) {
   const Shape shape = call.sizes(0);
   const int axis = normalize_axis(call->integer("axis"), call.type(0).rank());
+  const int64_t inner = element_count(part(shape, axis + 1)), length = shape[axis], lanes = gemm().lanes;
+  if (call.dtype(0) != f32 || inner == 1 || 2 * inner > lanes || call.type(0).size() < 1024)
+    return std::nullopt;
+  const Tensor turned = call[0]
+                            .reshape(length >= lanes ? Dims{-1, length, inner} : Dims{1, -1, length * inner})
+                            .transpose()
+                            .contiguous();
+  const Tensor result = apply(call.node().op->name, {length >= lanes ? turned : turned.reshape({length, -1})},
+                              {{"axis", int64_t{length >= lanes ? 2 : 0}}});
+  return result.contiguous().reshape(turned.shape()).transpose().reshape(shape);
+}
+
+/// The same for the position of an extremum along a long axis.
+std::optional<Tensors> extremum_along_rows(const Call& call) {
+  const Ints axes = call->ints("axes");
+  if (call.dtype(0) != f32 || axes.size() != 1) return std::nullopt;
+  const Shape shape = call.sizes(0);
+  const int axis = normalize_axis(axes[0], call.type(0).rank());
   const int64_t inner = element_count(part(shape, axis + 1));
-  if (call.dtype(0) != f32 || inner == 1 || 2 * inner > gemm().lanes || shape[axis] < gemm().lanes)
+  if (inner <= 1 || 4 * inner > gemm().lanes || shape[axis] < 64 || call.type(0).size() == 0)
     return std::nullopt;
   const Tensor rows = call[0].reshape({-1, shape[axis], inner}).transpose().contiguous();
-  return apply(call.node().op->name, {rows}, {{"axis", int64_t{2}}}).contiguous().transpose().reshape(shape);
+  return apply(call.node().op->name, {rows}, call.node().attributes.with("axes", Ints{2}))
+      .reshape(call.result_type().shape);
 }
 
 /// Whether a recurrent loop would spend much of each run packing its weights, which unrolled steps do once.
 bool packs_too_much(const Call& call) {
   const Shape shape = call.result_type().sizes();
-  return !call.node().op->name.ends_with("gradient") && shape[0] <= 16 && shape[0] * shape[1] < 128 &&
-         shape.back() >= 128;
+  const bool is_wide = call.type(1).size() > l2_bytes() / int64_t{sizeof(float)};
+  return !call.node().op->name.ends_with("gradient") && shape[0] <= (is_wide ? 64 : 16) &&
+         shape[0] * shape[1] < 128 && shape.back() >= 128;
 }
 
 /// Fills only the borders of a large result, instead of all of it first.
@@ -164,7 +191,8 @@ std::optional<Tensors> suit_to_kernels(const Call& call,
   if (node.is("pad")) return pad_by_borders(call);
   if (node.op->kind == OpKind::reduce)
     return reduced_axes(call).size() == 1 ? unroll_reduction(call) : reduce_outside_first(call);
-  if (node.is("softmax") || node.is("log_softmax")) return softmax_along_rows(call);
+  if (node.is("softmax") || node.is("log_softmax")) return softmax_on_full_vectors(call);
+  if (node.is("argmax") || node.is("argmin")) return extremum_along_rows(call);
   if (node.is("quantized_matmul") && !call->has("packed_width") && call.dtype(0) != f64)
     return pack_quantized(call);
   if (node.is("top_k_rows") && size_of(call.dtype(0)) < 4) return in_wider_type(call);
@@ -172,7 +200,7 @@ std::optional<Tensors> suit_to_kernels(const Call& call,
                               is_pooling(node) || is_recurrent(node);
   if (has_f32_kernel && is_half(call.dtype(0))) return in_wider_type(call);
   if (node.is("contract") && is_worth_packing(call) && is_weight(call[1]))
-    return contract_packed(call, gemm().panel_width);
+    return contract_packed(call, packed_width(call));
   if (node.is("contract") && is_worth_swapping(call))
     return contract(call[1].transpose(), call[0].transpose(), 0, 1).transpose();
   return std::nullopt;

@@ -1,5 +1,5 @@
-// The passes of softmax and the norms as plain loops. They are so short that the vector machine's dispatch
-// would double their time, and they are in every transformer.
+// The passes of softmax and the norms, and common biases and activations, as plain loops. They are so short
+// that the vector machine's dispatch can double their time, and they are in every model.
 #include <algorithm>
 
 #include "backends/cpu/machine.hpp"
@@ -192,6 +192,34 @@ HWY_FLATTEN void normalize(Chain chain, std::byte* const* slots, TileShape shape
   });
 }
 
+/// A bias for each row, as the channels of NCHW images have.
+template <bool rectifies>
+HWY_FLATTEN void add_bias(Chain chain, std::byte* const* slots, TileShape shape) {
+  const Pass<true, false> pass(chain, slots, shape);
+  const Rows inputs = pass.a(0), biases = pass.a(1), floors = pass.a(rectifies ? 2 : 1);
+  pass.map([&](int64_t row) {
+    return [x = inputs[row], bias = *biases[row], floor = *floors[row]](auto read) {
+      return rectifies ? maximum(read(x) + splat(bias), splat(floor)) : read(x) + splat(bias);
+    };
+  });
+}
+
+/// One function, by itself or as the activation after a bias for each column.
+template <Code function, bool has_bias>
+HWY_FLATTEN void activate(Chain chain, std::byte* const* slots, TileShape shape) {
+  const Pass<true, false> pass(chain, slots, shape);
+  const Rows inputs = pass.a(0), biases = pass.a(has_bias ? 1 : 0);
+  pass.map([&](int64_t row) {
+    return [x = inputs[row], bias = biases[row]](auto read) {
+      const Vector value = has_bias ? read(x) + read(bias) : read(x);
+      if constexpr (function == Code::exp) return exp(value);
+      if constexpr (function == Code::tanh) return tanh(value);
+      if constexpr (function == Code::gelu) return gelu(value);
+      if constexpr (function == Code::gelu_tanh) return gelu_tanh(value);
+    };
+  });
+}
+
 /// An instruction, and how many of its operands run along the row: none, the first or both.
 struct Form {
   Code code;
@@ -209,6 +237,12 @@ ChainRunner find_compiled(Chain chain) {
   };
   constexpr Form first{Code::load, 1}, last{Code::store, 1}, shift{Code::subtract}, sum{Code::sum};
   if (is({first, shift, {Code::exp}, sum, last})) return exponentiate;
+  if (is({first, {Code::exp}, last})) return activate<Code::exp, false>;
+  if (is({first, {Code::tanh}, last})) return activate<Code::tanh, false>;
+  if (is({first, {Code::add, 1}, {Code::gelu}, last})) return activate<Code::gelu, true>;
+  if (is({first, {Code::add, 1}, {Code::gelu_tanh}, last})) return activate<Code::gelu_tanh, true>;
+  if (is({first, {Code::add}, last})) return add_bias<false>;
+  if (is({first, {Code::add}, {Code::maximum}, last})) return add_bias<true>;
   if (is({first, {Code::multiply}, last})) return scale;
   if (is({first, shift, {Code::square}, sum})) return sum_squared_deviations;
   if (is({first, shift, {Code::multiply}, {Code::scale_and_add, 2}, last})) return normalize;

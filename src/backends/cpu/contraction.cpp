@@ -22,7 +22,7 @@ class ContractionTask final : public Task {
         a_depth_(offsets_of(step.a.depth)) {
     const auto work = static_cast<double>(step.batches() * std::max<int64_t>(step.rows(), 4) *
                                           round_up(step.columns(), gemm_.lanes));
-    choose_threads(threads, work * static_cast<double>(step.depth() + 8) / (2 * gemm_.lanes));
+    choose_threads(threads, work * static_cast<double>(step.depth() + 16) / (2 * gemm_.lanes));
     choose_packing();
     choose_blocks();
     if (packs_b_) {
@@ -38,8 +38,14 @@ class ContractionTask final : public Task {
     // Rows that are a multiple of the cache's way size apart would evict each other.
     sum_stride_ = column_block_ + (column_block_ % 256 == 0 ? 16 : 0);
     const int64_t band = std::min(band_rows, row_block_);
-    epilogue_ = std::make_unique<Epilogue>(step.epilogue, TileShape{band, column_block_}, sum_stride_);
-    if (epilogue_->only_stores()) return;
+    epilogue_ = std::make_unique<Epilogue>(step.epilogue, TileShape{band, column_block_}, sum_stride_, true);
+    if (epilogue_->only_stores()) {
+      // A shallow product has no time to spare for short bands, or for fetching what a cache holds anyway.
+      const bool is_shallow = depth_ < 32;
+      if (is_shallow && !packs_a_ && row_block_ <= 2 * band_rows) band_ = row_block_;
+      fetches_ = !is_shallow || step.epilogue.rows() * int64_t{sizeof(float)} > 8 * l2_bytes();
+      return;
+    }
     sum_scratch_ = reserve_for_each_thread((is_one_pass() ? band : row_block_) * sum_stride_ * sizeof(float));
     epilogue_scratch_ = reserve_for_each_thread(epilogue_->scratch_bytes());
   }
@@ -67,7 +73,9 @@ class ContractionTask final : public Task {
     // Rows of `b` that lie far apart are worth gathering only when several strips will read them.
     const bool is_readable = b.free.is_contiguous() && b.depth.shape.size() == 1;
     const bool is_compact = b.depth.strides[0] <= gemm_.panel_width && b.depth.strides[0] % gemm_.lanes == 0;
-    packs_b_ = step_.packed_width == 0 && !(is_readable && (has_few_rows() || is_compact));
+    const bool is_small = step_.rows() <= 256 &&
+                          std::abs(b.depth.strides[0]) <= l1_bytes() / 2 / int64_t{sizeof(float)} / depth_;
+    packs_b_ = step_.packed_width == 0 && !(is_readable && (has_few_rows() || is_compact || is_small));
     // A transposed `a` costs a cache line for each step of depth, and long strides crowd them into few sets.
     packs_a_ = step_.a.free.strides.back() == 1 && std::abs(step_.a.depth.strides.back()) >= 128 &&
                step_.columns() > gemm_.panel_width;
@@ -146,7 +154,7 @@ class ContractionTask final : public Task {
       aim_at_b(product, b, block, k, thread_scratch<float>(frame, thread, b_scratch_));
       const bool is_last = k + product.depth == depth_;
       if (next_panel != nullptr)
-        product.next_panel = is_last ? next_panel : product.b + product.depth * gemm_.panel_width;
+        product.next_panel = is_last ? next_panel : product.b + product.depth * step_.packed_width;
       for (int64_t row = block.row; row < end_row; row += band_) {
         product.rows = std::min(band_, end_row - row);
         product.a = {a, &a_rows_[row], &a_depth_[k]};
@@ -163,7 +171,11 @@ class ContractionTask final : public Task {
           product.c = thread_scratch<float>(frame, thread, sum_scratch_) +
                       (is_one_pass() ? 0 : (row - block.row) * sum_stride_);
         }
-        if (is_last) product.upcoming = epilogue.aim({batch, row, block.column});
+        if (is_last) {
+          const std::span<const Alongside> upcoming = epilogue.aim({batch, row, block.column});
+          if (fetches_) product.upcoming = upcoming;
+          product.ending = epilogue.ending();
+        }
         gemm_.multiply(product);
         if (is_last) epilogue.finish(product.c, {product.rows, product.columns});
       }
@@ -175,7 +187,7 @@ class ContractionTask final : public Task {
   int64_t depth_;
   Offsets a_rows_, a_depth_, b_depth_, b_columns_;
   Offsets band_rows_, band_depth_;  ///< The offsets of a packed band of `a`.
-  bool packs_a_ = false, packs_b_ = false;
+  bool packs_a_ = false, packs_b_ = false, fetches_ = true;
   Table<Block> blocks_;
   int64_t band_ = 0, row_block_ = 0, column_block_ = 0, depth_block_ = 0, sum_stride_ = 0;
   std::unique_ptr<Epilogue> epilogue_;

@@ -89,8 +89,11 @@ class Problem {
 int64_t winograd_tile(const Stencil& stencil) {
   constexpr Stencil::Pair ones = {1, 1};
   if (stencil.kernel != Stencil::Pair{3, 3} || stencil.strides != ones || stencil.dilations != ones ||
-      stencil.groups != 1 || std::min(stencil.group_inputs, stencil.group_outputs) < 16)
+      stencil.groups != 1)
     return 0;
+  // With fewer channels the transforms cost more than they save.
+  const int64_t inputs = stencil.group_inputs, outputs = stencil.group_outputs;
+  if (inputs < 8 || outputs < (inputs < 16 ? 32 : 12)) return 0;
   for (const int64_t tile : {4, 2}) {
     const auto [height, width] = stencil.output;
     if (std::min(height, width) >= 3 * tile - 1 &&
@@ -112,9 +115,11 @@ bool is_faster_planar(const Stencil& stencil) {
   if (outputs % lanes == 0) return false;  // The next layer is then fastest with its channels last.
   const int64_t gap = stencil.copies_columns() ? 0 : (stencil.span(1) - 1) / stencil.strides[1];
   const int64_t run = height * width + (height - 1) * gap;
-  // Unaligned taps slow the one, and transposing the result the other.
-  return 0.85 * filled(height * width, round_up(run, 4 * lanes)) >
-         filled(outputs, round_up(outputs, lanes)) * filled(depth, depth + 12);
+  // Unaligned taps slow the one, the more so once they outgrow the first cache. The other must transpose its
+  // result, and one vector of outputs leaves it waiting for its sums.
+  const bool is_deep = depth * 4 * lanes * int64_t{sizeof(float)} > 2 * l1_bytes() && outputs > 2 * lanes;
+  return (is_deep ? 0.7 : 0.85) * filled(height * width, round_up(run, 4 * lanes)) >
+         (outputs < lanes ? 0.7 : 1) * filled(outputs, round_up(outputs, lanes)) * filled(depth, depth + 12);
 }
 
 std::optional<Tensor> convolve(Problem& problem, const Tensor& weight, bool is_fixed) {

@@ -50,6 +50,10 @@ Tiling choose_tile(const Kernel& kernel, int64_t longest) {
     tiling.row_axis = axis;
     widest = std::max<int64_t>(2048 / kernel.shape[axis] / 64, 1) * 64;
     is_transposing = true;
+  } else if (last >= 2 && kernel.shape[last - 1] * kernel.shape[last] < 128) {
+    // So small a tile would be all overhead.
+    tiling.row_axis = static_cast<int>(std::max_element(kernel.shape.begin(), kernel.shape.end() - 1) -
+                                       kernel.shape.begin());
   }
 
   const auto element_bytes =

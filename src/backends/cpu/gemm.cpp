@@ -20,41 +20,70 @@ namespace plait::detail::cpu::HWY_NAMESPACE {
 constexpr int panel_vectors = vector_registers / 8;
 constexpr int64_t panel_width = int64_t{panel_vectors} * lanes;
 
-/// Memory to fetch during a tile. Asking for it all at once would stall the multipliers.
-struct Ahead {
+/// Where a tile is in the result, and memory to fetch during it. Asking for that all at once would stall the
+/// multipliers.
+struct Tile {
+  int64_t row, column;
   /// A stream that moves on at each step of the depth.
   const float* next;
   int64_t step;
   /// Rows as wide as the tile, one of which is fetched every `gap` steps.
-  std::span<const float* const> rows;
+  std::span<const float* const> fetched;
   int64_t gap;
 };
 
+/// Ends a row of sums that starts at `row` and `column`. `read(from, j)` loads the `j`-th vector of a row.
+template <int vectors, class Read>
+HWY_INLINE void end_sums(const Ending& ending, Vector* sums, int64_t row, int64_t column, const Read& read) {
+  unrolled<std::tuple_size_v<decltype(ending.addends)>>([&](std::size_t k) {
+    if (k >= ending.addend_count) return;
+    const float* addend = ending.addends[k].at(row, column);
+    if (ending.addends[k].column_stride == 0) {
+      unrolled<vectors>([&](int j) { sums[j] = sums[j] + splat(*addend); });
+    } else {
+      unrolled<vectors>([&](int j) { sums[j] = sums[j] + read(addend, j); });
+    }
+  });
+  if (ending.rectifies)
+    unrolled<vectors>([&](int j) { sums[j] = hn::IfThenZeroElse(hn::Le(sums[j], splat(0)), sums[j]); });
+}
+
+/// For the first `columns` of a single row, which are stored already.
+HWY_FLATTEN void end_row(const BlockProduct& product, int64_t columns) {
+  for (int64_t column = 0; column < columns && product.ending != nullptr; column += lanes) {
+    const Partial partial(columns - column);
+    Vector sum = partial.load(product.c + column);
+    end_sums<1>(*product.ending, &sum, 0, column,
+                [&](const float* from, int64_t) { return partial.load(from); });
+    partial.store(sum, product.c + column);
+  }
+}
+
 /// A ragged tile ends within its last vector.
 template <int rows, int vectors, bool is_ragged>
-HWY_FLATTEN void multiply_tile(const BlockProduct& product, const int64_t* row_offsets, const float* b,
-                               float* c, const Ahead& ahead) {
+HWY_FLATTEN void multiply_tile(const BlockProduct& product, const Tile& tile, const float* b) {
   const Partial last((product.columns - 1) % lanes + 1);
   const auto read = [&](const float* row, int64_t j) {
     return is_ragged && j == vectors - 1 ? last.load(row + j * lanes) : load(row + j * lanes);
   };
   Vector sums[rows][vectors];
   const float* a[rows];
-  const int64_t c_stride = product.c_stride;
+  const auto result_row = [&](int i) { return product.c + (tile.row + i) * product.c_stride + tile.column; };
   unrolled<rows>([&](int i) {
-    a[i] = product.a.data + row_offsets[i];
+    a[i] = product.a.data + product.a.first[tile.row + i];
+    asm("" : "+r"(a[i]));  // Or GCC would add these up again at each step of the depth.
     unrolled<vectors>(
-        [&](int64_t j) { sums[i][j] = product.accumulates ? read(c + i * c_stride, j) : splat(0); });
+        [&](int64_t j) { sums[i][j] = product.accumulates ? read(result_row(i), j) : splat(0); });
   });
   const int64_t b_stride = product.b_depth_stride;
-  const float* next = ahead.next;
-  const int64_t step = ahead.step, *offset = product.a.second, *end = offset + product.depth;
-  for (auto fetched = ahead.rows.begin(); offset != end;) {
+  const float* next = tile.next;
+  const int64_t step = tile.step, *offset = product.a.second, *end = offset + product.depth;
+  for (auto fetched = tile.fetched.begin(); offset != end;) {
     const int64_t* pause = end;
-    if (fetched != ahead.rows.end()) {
+    if (fetched != tile.fetched.end()) {
       unrolled<(vectors * lanes + 15) / 16>([&](int64_t line) { prefetch(*fetched + 16 * line); });
       ++fetched;
-      pause = std::min(offset + ahead.gap, end);
+      pause = std::min(offset + tile.gap, end);
     }
     do {
       __builtin_prefetch(next, 0, 2);
@@ -68,10 +97,17 @@ HWY_FLATTEN void multiply_tile(const BlockProduct& product, const int64_t* row_o
       b += b_stride;
     } while (++offset != pause);
   }
+  asm volatile("" ::: "memory");  // What follows would otherwise wait in registers that the loop needs.
+  const Ending* ending = product.ending;
+  float* c = result_row(0);
+  const int64_t c_stride = product.c_stride;
   unrolled<rows>([&](int i) {
+    Vector row[vectors];
+    unrolled<vectors>([&](int j) { row[j] = sums[i][j]; });
+    if (ending != nullptr) end_sums<vectors>(*ending, row, tile.row + i, tile.column, read);
     unrolled<vectors>([&](int64_t j) {
       float* to = c + i * c_stride + j * lanes;
-      is_ragged&& j == vectors - 1 ? last.store(sums[i][j], to) : store(sums[i][j], to);
+      is_ragged&& j == vectors - 1 ? last.store(row[j], to) : store(row[j], to);
     });
   });
 }
@@ -82,7 +118,7 @@ constexpr auto tile_table(std::index_sequence<index...>) {
                                   (index >= strip_rows * panel_vectors)>...};
 }
 
-/// For one row and a wide `b` that lies as it came: reads four of its rows at a time from end to end, which
+/// For one row and a wide `b` that lies as it came: reads eight of its rows at a time from end to end, which
 /// is how memory gives them fastest.
 HWY_FLATTEN void multiply_along_rows(const BlockProduct& product) {
   const int64_t stride = product.b_depth_stride, columns = product.columns, whole = columns - columns % lanes;
@@ -95,10 +131,7 @@ HWY_FLATTEN void multiply_along_rows(const BlockProduct& product) {
         [&](int k) { factors[k] = splat(product.a.data[product.a.first[0] + product.a.second[first + k]]); });
     const auto summed = [&](int64_t column, const auto& read) {
       Vector sum = read(c + column);
-      unrolled<count>([&](int k) {
-        prefetch(b + (k + count) * stride + column);
-        sum = hn::MulAdd(factors[k], read(b + k * stride + column), sum);
-      });
+      unrolled<count>([&](int k) { sum = hn::MulAdd(factors[k], read(b + k * stride + column), sum); });
       return sum;
     };
     for (int64_t column = 0; column < whole; column += lanes)
@@ -107,8 +140,9 @@ HWY_FLATTEN void multiply_along_rows(const BlockProduct& product) {
     rest.store(summed(whole, [&](const float* at) { return rest.load(at); }), c + whole);
   };
   int64_t k = 0;
-  for (; k + 4 <= product.depth; k += 4) add_rows(k, std::integral_constant<int, 4>());
+  for (; k + 8 <= product.depth; k += 8) add_rows(k, std::integral_constant<int, 8>());
   for (; k < product.depth; ++k) add_rows(k, std::integral_constant<int, 1>());
+  end_row(product, columns);
 }
 
 /// For one row and dense panels, where all that counts is how fast the caches give them. Two panels at a time
@@ -136,6 +170,7 @@ HWY_FLATTEN int64_t multiply_panel_pairs(const BlockProduct& product) {
     }
     unrolled<2 * panel_vectors>([&](int64_t j) { store(sums[j], c + j * lanes); });
   }
+  end_row(product, 2 * pairs * panel_width);
   return 2 * pairs * panel_width;
 }
 
@@ -143,39 +178,47 @@ HWY_FLATTEN int64_t multiply_panel_pairs(const BlockProduct& product) {
 void multiply(const BlockProduct& product) {
   static constexpr auto tiles =
       tile_table(std::make_index_sequence<std::size_t{2} * strip_rows * panel_vectors>());
-  if (product.rows == 1 && product.b_panel_stride == panel_width && product.columns >= 256)
-    return multiply_along_rows(product);
+  const bool lies_as_it_came = product.b_panel_stride == panel_width;
+  if (product.rows == 1 && lies_as_it_came && product.columns >= 256) return multiply_along_rows(product);
   // Strips are of one height, give or take a row, since a very short one cannot keep the multipliers busy.
   const int64_t strips = ceil_div(product.rows, strip_rows);
   const int64_t height = strips == 1 ? product.rows : product.rows / strips,
                 taller = product.rows - height * strips;
-  const int64_t share =
-      product.next_panel != nullptr && strips > 1 ? std::min<int64_t>(ceil_div(panel_width, strips), 32) : 0;
+  const int64_t share = product.next_panel != nullptr && strips > 1
+                            ? std::min<int64_t>(ceil_div(product.b_depth_stride, strips), 32)
+                            : 0;
   const int64_t gap = product.upcoming.empty()
                           ? 0
                           : std::max<int64_t>(product.depth / (std::ssize(product.upcoming) * strip_rows), 1);
   const int64_t done =
       product.rows == 1 && product.b_depth_stride == panel_width ? multiply_panel_pairs(product) : 0;
-  const float* panel = product.b + done / panel_width * product.b_panel_stride;
-  for (int64_t column = done; column < product.columns;
-       column += panel_width, panel += product.b_panel_stride) {
-    const int64_t columns = std::min(product.columns - column, panel_width),
-                  vectors = ceil_div(columns, lanes);
-    const int64_t first_tile = (columns % lanes != 0 ? strip_rows * panel_vectors : 0) + vectors - 1;
-    const float* next = share == 0                               ? panel
-                        : column + panel_width < product.columns ? panel + product.b_panel_stride
-                                                                 : product.next_panel;
+  for (int64_t column = done, columns = 0; column < product.columns; column += columns) {
+    const int64_t left = product.columns - column;
+    // Where there are no panels to keep to, five vectors are three and two. One alone waits for its sums.
+    const bool is_evened = panel_vectors == 4 && lies_as_it_came && ceil_div(left, lanes) == 5;
+    columns = is_evened ? 3 * int64_t{lanes} : std::min(left, panel_width);
+    const int64_t first_tile =
+        (columns % lanes != 0 ? strip_rows * panel_vectors : 0) + ceil_div(columns, lanes) - 1;
+    const float* panel =
+        product.b + (lies_as_it_came ? column : column / panel_width * product.b_panel_stride);
+    const float* next = share == 0       ? panel
+                        : columns < left ? panel + product.b_panel_stride
+                                         : product.next_panel;
     for (int64_t strip = 0, row = 0; strip < strips; ++strip) {
       const int64_t rows = height + (strip < taller ? 1 : 0);
+      // An ending leaves no time to fetch for its own tile, so each tile fetches for the next.
+      const auto [y, x] = product.ending == nullptr ? std::pair(row, column)
+                          : strip + 1 < strips      ? std::pair(row + rows, column)
+                          : columns < left          ? std::pair(int64_t{0}, column + columns)
+                                                    : std::pair(row + rows, int64_t{0});
       std::array<const float*, most_upcoming * strip_rows> fetched;
       std::size_t count = 0;
-      for (const Upcoming& matrix : product.upcoming) {
-        for (int64_t i = row; i < row + rows; ++i)
-          fetched[count++] = matrix.data + i * matrix.row_stride + column * matrix.column_stride;
+      for (const Alongside& matrix : product.upcoming) {
+        for (int64_t i = y; i < y + rows; ++i) fetched[count++] = matrix.at(i, x);
       }
       tiles[first_tile + (rows - 1) * panel_vectors](
-          product, product.a.first + row, panel, product.c + row * product.c_stride + column,
-          {next + strip * share * product.depth, share, {fetched.data(), count}, gap});
+          product, {row, column, next + strip * share * product.depth, share, {fetched.data(), count}, gap},
+          panel);
       row += rows;
     }
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "backends/cpu/table.hpp"
 
 // The inner loops of f32 matrix products. Every sum runs through the depth in order, so its bits do not
@@ -17,11 +19,23 @@ struct OffsetMatrix {
   const int64_t* second;
 };
 
-/// A matrix that will be needed next, and is fetched while the multipliers are busy.
-struct Upcoming {
+/// A matrix with the rows and columns of a product's result.
+struct Alongside {
   const float* data;
   int64_t row_stride;
   int64_t column_stride = 1;
+
+  const float* at(int64_t row, int64_t column) const {
+    return data + row * row_stride + column * column_stride;
+  }
+};
+
+/// The commonest epilogues, done while the sums are still in registers: a bias, a residual, and a ReLU.
+struct Ending {
+  /// Added in order. Their column strides are 0 or 1.
+  std::array<Alongside, 2> addends = {};
+  std::size_t addend_count = 0;
+  bool rectifies = false;
 };
 
 inline constexpr std::size_t most_upcoming = 3;
@@ -40,11 +54,12 @@ struct BlockProduct {
   float* c;
   int64_t c_stride;
   bool accumulates = false;
-  /// With the rows and columns of `c`.
-  std::span<const Upcoming> upcoming = {};
+  /// These will be needed next, and are fetched while the multipliers are busy.
+  std::span<const Alongside> upcoming = {};
   /// For dense panels that may not be in the cache: the one that is needed after the last of these. Each is
   /// then fetched while the one before it is multiplied.
   const float* next_panel = nullptr;
+  const Ending* ending = nullptr;
 };
 
 struct Gemm {

@@ -45,7 +45,7 @@ class GruForwardTask final : public RecurrentTask {
   /// here.
   void multiply_gate(const Block& block, int64_t time, int from, int gate, int to) const {
     const float* y = row_of(block, step_.outputs[output], time, 0);
-    const std::array<Upcoming, 2> rows = {
+    const std::array<Alongside, 2> rows = {
         {{row_of(block, step_.inputs[projected], time, 0, 3) + gate * units_, directions_ * 3 * units_},
          {y, directions_ * units_}}};
     multiply(block, from, gate, to, false, std::span(rows).first(to == proposal && y != nullptr ? 2 : 1));

@@ -1,5 +1,6 @@
 // The time loop of a recurrent cell, or of its gradient, for f32. Each thread takes some sequences through
-// every step, so threads never wait for each other and the recurrent weights stay in each one's cache.
+// every step, so threads never wait for each other and the recurrent weights stay in each one's cache. With
+// few sequences, and weights that no one cache holds, they share the units of each product instead.
 #if defined(PLAIT_RECURRENT_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef PLAIT_RECURRENT_INL
 #undef PLAIT_RECURRENT_INL
@@ -8,6 +9,7 @@
 #endif
 
 #include "backends/cpu/gemm.hpp"
+#include "backends/cpu/machine.hpp"
 #include "backends/cpu/simd-inl.hpp"
 #include "backends/cpu/task.hpp"
 #include "plait/ops/recurrent.hpp"
@@ -42,14 +44,16 @@ HWY_INLINE Vector deactivate(GateActivation activation, Vector y, Vector gradien
 class RecurrentTask : public Task {
  public:
   void run(const Frame& frame) const override {
-    parallel_for(threads(), directions_ * gates_, [&](int64_t matrix, int) {
+    parallel_for(threads(), shares_ * directions_ * gates_, [&](int64_t task, int) {
+      const int64_t matrix = task % (directions_ * gates_);
+      const auto [first, count] = share_of_units(task / (directions_ * gates_));
       const float* weights = frame.at<const float>(recurrent_) + matrix * units_ * units_;
-      const OffsetMatrix source = transposes_ ? OffsetMatrix{weights, in_order_.data(), by_units_.data()}
-                                              : OffsetMatrix{weights, by_units_.data(), in_order_.data()};
-      gemm_.pack(source, units_, units_, gemm_.panel_width, packed(frame, matrix));
+      const OffsetMatrix source = transposes_ ? OffsetMatrix{weights, in_order_.data(), &by_units_[first]}
+                                              : OffsetMatrix{weights, by_units_.data(), &in_order_[first]};
+      gemm_.pack(source, units_, count, gemm_.panel_width, packed(frame, matrix) + first * units_);
     });
     const int64_t blocks = ceil_div(batch_, block_rows_);
-    parallel_for(threads(), directions_ * blocks, [&](int64_t task, int thread) {
+    parallel_for(shares_ > 1 ? 1 : threads(), directions_ * blocks, [&](int64_t task, int thread) {
       const int64_t first = task % blocks * block_rows_;
       sweep({frame, thread_scratch<float>(frame, thread), task / blocks, first,
              std::min(block_rows_, batch_ - first)});
@@ -82,7 +86,12 @@ class RecurrentTask : public Task {
         by_units_(multiples(units_, units_)) {
     choose_threads(threads, static_cast<double>(steps_ * batch_ * directions_) *
                                 static_cast<double>(gates_ * padded_ * (units_ + 32)) / (2 * lanes));
-    const int64_t blocks = round_up(ceil_div(batch_, 48), ceil_div(this->threads(), directions_));
+    const int64_t weight_bytes = gates_ * units_ * padded_ * int64_t{sizeof(float)};
+    if (batch_ <= 4 && weight_bytes > batch_ * l2_bytes() / 3 && directions_ < this->threads())
+      shares_ =
+          std::min({int64_t{this->threads()}, padded_ / gemm_.panel_width, 6 * weight_bytes / l2_bytes()});
+    const int64_t blocks =
+        shares_ > 1 ? 1 : round_up(ceil_div(batch_, 48), ceil_div(this->threads(), directions_));
     block_rows_ = ceil_div(batch_, blocks);
     row_offsets_ = multiples(block_rows_, stride_);
     reserve_shared(directions_ * gates_ * units_ * padded_ * sizeof(float));
@@ -99,20 +108,23 @@ class RecurrentTask : public Task {
 
   /// Plane `to` becomes, or has added, plane `from` times one gate's weights.
   void multiply(const Block& block, int from, int gate, int to, bool accumulates = false,
-                std::span<const Upcoming> upcoming = {}) const {
+                std::span<const Alongside> upcoming = {}) const {
     const int64_t width = gemm_.panel_width, first = block.direction * gates_;
-    gemm_.multiply({.rows = block.rows,
-                    .columns = units_,
-                    .depth = units_,
-                    .a = {plane(block, from), row_offsets_.data(), in_order_.data()},
-                    .b = packed(block.frame, first + gate),
-                    .b_depth_stride = width,
-                    .b_panel_stride = units_ * width,
-                    .c = plane(block, to),
-                    .c_stride = stride_,
-                    .accumulates = accumulates,
-                    .upcoming = upcoming,
-                    .next_panel = packed(block.frame, first + (gate + 1) % gates_)});
+    parallel_for(static_cast<int>(shares_), shares_, [&](int64_t share, int) {
+      const auto [unit, count] = share_of_units(share);
+      gemm_.multiply({.rows = block.rows,
+                      .columns = count,
+                      .depth = units_,
+                      .a = {plane(block, from), row_offsets_.data(), in_order_.data()},
+                      .b = packed(block.frame, first + gate) + unit * units_,
+                      .b_depth_stride = width,
+                      .b_panel_stride = units_ * width,
+                      .c = plane(block, to) + unit,
+                      .c_stride = stride_,
+                      .accumulates = accumulates,
+                      .upcoming = upcoming.first(share == 0 ? upcoming.size() : 0),
+                      .next_panel = packed(block.frame, first + (gate + 1) % gates_) + unit * units_});
+    });
   }
 
   /// A sequence's row of an operand `[T,N,D,gates * H]`, or of one without `T` at time 0. Null if it is
@@ -185,7 +197,15 @@ class RecurrentTask : public Task {
     return shared_scratch<float>(frame, 0) + matrix * units_ * padded_;
   }
 
-  int64_t padded_, stride_, block_rows_ = 0;
+  /// The first unit of a share, at which a panel starts, and their number.
+  std::pair<int64_t, int64_t> share_of_units(int64_t share) const {
+    if (shares_ == 1) return {0, units_};
+    const int64_t width = gemm_.panel_width, panels = padded_ / width,
+                  first = panels * share / shares_ * width;
+    return {first, std::min(panels * (share + 1) / shares_ * width, units_) - first};
+  }
+
+  int64_t padded_, stride_, block_rows_ = 0, shares_ = 1;
   const BufferView& recurrent_;
   bool transposes_;
   Offsets in_order_, by_units_, row_offsets_;

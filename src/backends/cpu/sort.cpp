@@ -70,6 +70,18 @@ class SortTask final : public Task {
     });
   }
 
+  static bool sort_if_monotonic(Entry* first, Entry* end) {
+    if (std::ranges::is_sorted(first, end, {}, &Entry::key)) return true;
+    if (!std::ranges::is_sorted(first, end, std::greater(), &Entry::key)) return false;
+    std::reverse(first, end);
+    // Ties keep their order.
+    while ((first = std::ranges::adjacent_find(first, end, {}, &Entry::key)) != end) {
+      Entry* after = std::find_if(first, end, [&](const Entry& entry) { return entry.key != first->key; });
+      std::reverse(std::exchange(first, after), after);
+    }
+    return true;
+  }
+
   void sort_row(const Frame& frame, int64_t row, Entry* entries, Key* counts) const {
     const T* x = frame.at<const T>(step_.inputs[0]) + row * length_;
     std::atomic<Key> varying_bits = 0;
@@ -86,7 +98,7 @@ class SortTask final : public Task {
     // In a short row, clearing and adding up the counts would be most of the work.
     const bool is_short = length_ < key_bits;
     if (is_short) std::sort(entries, entries + length_);
-    const bool is_sorted = is_short || std::ranges::is_sorted(entries, entries + length_, {}, &Entry::key);
+    const bool is_sorted = is_short || sort_if_monotonic(entries, entries + length_);
     Entry* spare = entries + length_;
     for (Key left = is_sorted ? 0 : varying_bits.load(); left != 0; std::swap(entries, spare)) {
       const int shift = std::countr_zero(left);

@@ -17,6 +17,13 @@ using Fold = Stencil::Fold;
 
 constexpr float neutral(Fold fold) { return fold >= Fold::maximum ? -infinity : 0; }
 
+/// The compiler would fill one element at a time.
+HWY_INLINE void fill(float* to, int64_t count, float value) {
+  int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) store(splat(value), to + i);
+  if (i < count) Partial(count - i).store(splat(value), to + i);
+}
+
 /// `weight` is called only if the fold has weights.
 template <Fold fold, class Weight>
 HWY_INLINE Vector fold_in(Vector total, Vector x, const Weight& weight) {

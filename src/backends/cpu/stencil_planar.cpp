@@ -130,8 +130,8 @@ class PlanarTask final : public StencilTask {
       for (int64_t channel = 0; channel < channels && left < right; ++channel) {
         float* to = staged + plane_of(channel, 0, phase);
         if (bands_ > 1) {
-          std::fill_n(to, top * pitch_, neutral(stencil_.fold));
-          std::fill(to + bottom * pitch_, to + plane_size_, neutral(stencil_.fold));
+          fill(to, top * pitch_, neutral(stencil_.fold));
+          fill(to + bottom * pitch_, plane_size_ - bottom * pitch_, neutral(stencil_.fold));
         }
         copy_rows(image + (channel * height + y + top * down) * width + x + left * across,
                   {down * width, across}, {bottom - top, right - left}, to + top * pitch_ + left, pitch_);
@@ -175,7 +175,7 @@ class PlanarTask final : public StencilTask {
                  int64_t end) const override {
     auto* staged = thread_scratch<float>(frame, thread, staged_scratch_);
     auto* flat = thread_scratch<float>(frame, thread, flat_scratch_);
-    std::fill_n(staged, staged_size_, neutral(stencil_.fold));
+    fill(staged, staged_size_, neutral(stencil_.fold));
     const int64_t width = stencil_.output[1],
                   group_size = stencil_.group_inputs * stencil_.input[0] * stencil_.input[1];
     const int64_t bundles = ceil_div(stencil_.groups, together_), depth = std::ssize(taps_);

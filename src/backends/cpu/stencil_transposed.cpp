@@ -60,8 +60,8 @@ class TransposedTask final : public StencilTask {
     const auto [top, bottom] = steps_inside(first_row, 1, rows_, height);
     const int64_t row_size = pitch_ * lanes, pixels = (bottom - top) * width, plane_size = height * width;
     if (bands_ > 1) {
-      std::fill_n(image, top * row_size, neutral(stencil_.fold));
-      std::fill(image + bottom * row_size, image + rows_ * row_size, neutral(stencil_.fold));
+      fill(image, top * row_size, neutral(stencil_.fold));
+      fill(image + bottom * row_size, (rows_ - bottom) * row_size, neutral(stencil_.fold));
     }
     planes += (first_row + top) * width;
     image += top * row_size + stencil_.before[1] * lanes;

@@ -51,8 +51,9 @@ TileLoop conversion_loop(DType from, DType to);
 /// The same on vectors, between `f32` and a 16-bit float whose elements are neighbours. Null where there is
 /// none.
 TileLoop vector_conversion(DType from, DType to);
-/// Copies 32-bit elements where one side runs along the rows and the other down the columns.
-TileLoop transposing_copy();
+/// Copies 32-bit elements where one side runs along the rows and the other down the columns. `looks_down`
+/// says that the tile below will be wanted soon.
+TileLoop transposing_copy(bool looks_down = false);
 /// `views[0][r, c] = views[1][r, c]`, displaced by `views[2][r, c] * views[3].row_stride`.
 TileLoop gather_loop(DType dtype);
 /// Folds each row of `views[1]` into one element of `views[0]`, or with `down` each column. For `f32`, and

@@ -171,9 +171,10 @@ class TileCompiler {
     const auto crosses = [](const TileOperand& a, const TileOperand& b) {
       return a.column_stride == 1 && b.row_stride == 1 && b.column_stride > 1;
     };
-    if (from_type == to_type && size_of(to_type) == 4 && tiling_.shape.rows >= 3 &&
+    if (from_type == to_type && size_of(to_type) == 4 && tiling_.shape.rows >= 2 &&
         (crosses(from, to) || crosses(to, from))) {
-      return {.loop = transposing_copy(), .operands = {to, from}};
+      return {.loop = transposing_copy(tiling_.row_axis + 1 == tiling_.column_axis && to.column_stride == 1),
+              .operands = {to, from}};
     }
     if (from_type == f32 && to_type == f32 && from.column_stride == 0 && to.column_stride == 1) {
       return {.kind = Op::Kind::chain, .chain = {{Code::load, {from}}, {Code::store, {to}}}};
@@ -400,7 +401,8 @@ class TileCompiler {
 
   /// Sums the accumulator for each of `readers` that is a sum along the rows, and gives the others.
   std::vector<int> sum_in_chain(std::vector<int> readers, const std::vector<int>& list, Op& op) {
-    if (per_row_ || kernel_.columns_are_contiguous || kernel_.shape[tiling_.column_axis] < 64) return readers;
+    if (per_row_ || kernel_.columns_are_contiguous || kernel_.shape[tiling_.column_axis] <= 16)
+      return readers;
     std::erase_if(readers, [&](int reader) {
       const Instruction& sum = code_[reader];
       if (sum.kind != Kind::reduce || sum.op != ScalarOp::add || sum.dtype != f32 || !contains(list, reader))

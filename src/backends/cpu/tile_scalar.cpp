@@ -71,13 +71,29 @@ TileLoop loop_for(ScalarOp wanted, std::index_sequence<op...>) {
 template <class T>
 constexpr bool is_held = std::is_arithmetic_v<T> && sizeof(T) >= 4;
 
+/// Rows of 4 bytes or more, with strides in bytes. A short one is two pieces of fixed size, which may
+/// overlap.
+void copy_rows(int64_t rows, int64_t bytes, TileView to, TileView from) {
+  const auto in_pieces_of = [&]<int64_t size>() {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (const int64_t start : {int64_t{0}, bytes - size})
+        std::memmove(to.data + row * to.row_stride + start, from.data + row * from.row_stride + start, size);
+    }
+  };
+  if (bytes < 8) return in_pieces_of.operator()<4>();
+  if (bytes <= 16) return in_pieces_of.operator()<8>();
+  if (bytes <= 32) return in_pieces_of.operator()<16>();
+  for (int64_t row = 0; row < rows; ++row)
+    std::memmove(to.data + row * to.row_stride, from.data + row * from.row_stride, bytes);
+}
+
 template <class From, class To>
 void convert_tile(TileShape shape, const TileView* views) {
   if (std::is_same_v<From, To> && views[0].column_stride == 1 && views[1].column_stride == 1 &&
-      shape.columns >= 16) {
-    for (int64_t row = 0; row < shape.rows; ++row)
-      std::memmove(&views[0].at<To>(row, 0), &views[1].at<From>(row, 0), shape.columns * sizeof(To));
-    return;
+      shape.columns * sizeof(To) >= 4) {
+    constexpr int64_t size = sizeof(To);
+    return copy_rows(shape.rows, shape.columns * size, {views[0].data, views[0].row_stride * size},
+                     {views[1].data, views[1].row_stride * size});
   }
   map_tile<To, From>(shape, views, [](From value) { return convert<To>(value); }, std::index_sequence<0>());
 }

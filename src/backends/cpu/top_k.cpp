@@ -168,6 +168,11 @@ class TopKTask final : public Task {
       std::copy_n(found.positions, k_, order);
       return;
     }
+    if (std::adjacent_find(found.keys, found.keys + found.count, std::greater_equal()) ==
+        found.keys + found.count) {
+      std::reverse_copy(found.positions + found.count - k_, found.positions + found.count, order);
+      return;
+    }
     if (found.count > most_counted) {
       for (int64_t i = 0; i < found.count; ++i) order[i] = int64_t{~found.keys[i]} << 32 | found.positions[i];
       std::nth_element(order, order + k_ - 1, order + found.count);

@@ -164,12 +164,12 @@ class WinogradTask final : public Task {
     const int64_t image = run.row / tiles_across_ / tiles_down_,
                   top = run.row / tiles_across_ % tiles_down_ * tile;
     const int64_t left = run.row % tiles_across_ * tile;
-    const std::span<const Upcoming> upcoming =
+    const std::span<const Alongside> upcoming =
         is_large_ ? epilogue.aim({0, (image * height + top) * length + left, run.column})
-                  : std::span<const Upcoming>();
+                  : std::span<const Alongside>();
     for (int64_t i = 0; i < run.rows; ++i) {
       for (int64_t channel = 0; channel < run.columns; channel += lanes) {
-        for (const Upcoming& matrix : upcoming) {
+        for (const Alongside& matrix : upcoming) {
           if (matrix.column_stride != 1) continue;
           unrolled<tile * tile>([&](int64_t k) {
             prefetch(matrix.data + (k / tile * length + i * tile + k % tile) * matrix.row_stride + channel);
