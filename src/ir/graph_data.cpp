@@ -8,6 +8,16 @@
 #include "ir/limits.hpp"
 
 namespace plait::detail {
+namespace {
+
+/// An open length counts as 1, so that shape rules can do arithmetic on the others.
+void check_size(const Dims& shape) {
+  Shape least;
+  for (const Dim& dim : shape) least.push_back(dim.is_known() ? dim.size() : 1);
+  element_count(least);
+}
+
+}  // namespace
 
 void GraphData::give_name(const Value& value, const std::string& name) {
   const BriefLock lock(this);
@@ -52,7 +62,7 @@ Tensors add_node(const GraphRef& graph, Node node) {
                      : node.op->infer(call);
   for (TensorType& result : node.results) {
     check_rank(result.shape.size());
-    if (result.is_static()) element_count(result.sizes());
+    check_size(result.shape);
     if (node.attributes.has("layout_tag")) result.layout = node.attributes.choice<Layout>("layout_tag");
     for (const Value& input : node.inputs) {
       if (node.op->keeps_layout && !result.layout && input.type().rank() == result.rank()) {

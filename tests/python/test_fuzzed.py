@@ -41,6 +41,14 @@ def test_the_sizes_of_a_plan_cannot_add_up_past_the_end_of_memory():
         plait.compile([x + i for i in range(40)])
 
 
+@pytest.mark.parametrize("shape", [[None, 2**63 - 1], [2**40, "batch", 2**40]])
+def test_an_open_length_does_not_hide_huge_ones(shape):
+    with pytest.raises(plait.Error, match=r"2\^56"):
+        plait.Graph().input("x", "float32", shape)
+    with pytest.raises(plait.Error, match=r"2\^56"):
+        plait.tile(plait.Graph().input("x", "float32", [None, 2**40]), [1, 2**20])
+
+
 def test_a_stride_that_is_never_taken_may_be_huge():
     x = plait.Graph().input("x", "float32", [1, 1, 1, 2**50])
     assert plait.compile([plait.average_pool_2d(x, kernel=1, strides=[2**24, 1])], device="reference").outputs
