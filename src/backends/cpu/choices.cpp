@@ -117,12 +117,12 @@ std::optional<Tensors> softmax_on_full_vectors(const Call& call) {
   const int64_t inner = element_count(part(shape, axis + 1)), length = shape[axis], lanes = gemm().lanes;
   if (call.dtype(0) != f32 || inner == 1 || 2 * inner > lanes || call.type(0).size() < 1024)
     return std::nullopt;
-  const Tensor turned = call[0]
-                            .reshape(length >= lanes ? Dims{-1, length, inner} : Dims{1, -1, length * inner})
-                            .transpose()
-                            .contiguous();
-  const Tensor result = apply(call.node().op->name, {length >= lanes ? turned : turned.reshape({length, -1})},
-                              {{"axis", int64_t{length >= lanes ? 2 : 0}}});
+  const bool is_long = length >= lanes;
+  const Dims matrices = is_long ? Dims{-1, length, inner} : Dims{-1, length * inner};
+  const Tensor turned = call[0].reshape(matrices).transpose().contiguous();
+  const std::string_view name = call.node().op->name;
+  const Tensor result = is_long ? apply(name, {turned}, {{"axis", int64_t{2}}})
+                                : apply(name, {turned.reshape({length, -1})}, {{"axis", int64_t{0}}});
   return result.contiguous().reshape(turned.shape()).transpose().reshape(shape);
 }
 
