@@ -8,6 +8,7 @@
 namespace plait::detail {
 
 Window Window::dense(const Shape& shape) {
+  element_count(shape);  // Refuses lengths whose strides would overflow.
   Strides strides(shape.size());
   int64_t stride = 1;
   for (auto axis = shape.size(); axis-- > 0;) {

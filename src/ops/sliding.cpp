@@ -57,6 +57,7 @@ std::vector<Slide> slides_of(const Attributes& attributes, const Dims& lengths, 
     if (slide.kernel == 0) fail("the kernel, {}, is empty", kernel);
     if (slide.input < 0 || slide.kernel < 0) continue;
     element_count(Shape{slide.kernel, slide.dilation});
+    element_count(Shape{slide.input});  // It may come from an attribute.
     if (style == PaddingStyle::same_upper || style == PaddingStyle::same_lower) {
       slide.output = ceil_div(slide.input, slide.stride);
       const int64_t total = slide.reached_after();

@@ -212,6 +212,10 @@ def model_of(text, is_open):
         value = np.array(json.loads(operand[2:]), TYPES[operand[0]])
         if is_open and i == len(operands) - 1:
             model.graph.input.append(helper.make_tensor_value_info(f"x{i}", dtype, value.shape))
+        elif len(text) % 2:  # Raw bytes lie wherever they fall in the file, aligned or not.
+            model.graph.initializer.append(
+                numpy_helper.from_array(value.astype(helper.tensor_dtype_to_np_dtype(dtype)), f"x{i}")
+            )
         else:
             model.graph.initializer.append(helper.make_tensor(f"x{i}", dtype, value.shape, value.ravel()))
     return model

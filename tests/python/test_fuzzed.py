@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from harness import assert_same, evaluate, random, trace
+from onnx_graphs import parse, run
 from test_files_damaged import Editor
 
 import plait
@@ -47,6 +48,33 @@ def test_an_open_length_does_not_hide_huge_ones(shape):
         plait.Graph().input("x", "float32", shape)
     with pytest.raises(plait.Error, match=r"2\^56"):
         plait.tile(plait.Graph().input("x", "float32", [None, 2**40]), [1, 2**20])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x, n: plait.col2im(x, [n, 6], [3, 2], padding=[1]),
+        lambda x, n: x.reshape([4, n, 4], offset=[0] * 3),
+    ],
+)
+def test_a_huge_length_in_an_attribute(build):
+    with pytest.raises(plait.Error, match=r"2\^56"):
+        build(plait.Graph().input("x", "float32", [3, 12, 18]), 2**63 - 1)
+
+
+@pytest.mark.parametrize("shift", range(8))
+def test_raw_onnx_tensors_at_any_address(shift, tmp_path):
+    weight, rows = random((300, 2)), np.arange(299, -1, -1)
+    text = """g (float[2] x) => (y) {
+        taken = Gather(weight, rows)
+        sums = ReduceSum(taken, axes)
+        y = Add(sums, x)
+    }"""
+    model = parse(text, weight=weight, rows=rows, axes=np.int64([1]))
+    model.producer_name = "x" * shift
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    (y,) = run(plait.onnx.load(tmp_path / "model.onnx"), x=np.float32([0, 1]))
+    assert_same(y, weight[rows].sum(1, keepdims=True) + np.float32([0, 1]))
 
 
 def test_a_stride_that_is_never_taken_may_be_huge():

@@ -345,7 +345,7 @@ def test_a_long_chain_of_writes(link):
 def test_the_tables_of_a_huge_product_count_as_memory():
     code = """
         plait.Device().set_memory_limit(16 << 20)
-        plait.compile([plait.matmul(graph.input("a", "float32", [2**24, 2]), graph.input("b", "float32", [2, 2]))])
+        plait.compile([graph.input("a", "float32", [2**24, 2]) @ graph.input("b", "float32", [2, 2])])
     """
     assert "of a limit of 16777216" in outcome(code, megabytes=1024)
 

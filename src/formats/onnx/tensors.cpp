@@ -100,7 +100,10 @@ Array TensorReader::read(const TensorProto& tensor) try {
   if (tensor.is_external) return read_external(tensor, descriptor);
   if (!tensor.raw) return read_listed(tensor, descriptor);
   require_bytes(tensor.raw->size(), descriptor);
-  if (file_) return file_->weights(*tensor.raw, descriptor);
+  // Anything smaller, or of another type, may be read as an attribute or as indices, so it must be aligned.
+  const bool is_weight = (descriptor.dtype == f32 || is_half(descriptor.dtype)) && descriptor.size() >= 256;
+  if (file_)
+    return is_weight ? file_->weights(*tensor.raw, descriptor) : file_->array(*tensor.raw, descriptor);
   Array array = Array::empty(descriptor);
   std::ranges::copy(*tensor.raw, static_cast<char*>(array.data()));
   return array;
