@@ -26,6 +26,7 @@ def load_with_shapes(build, small, large, tmp_path):
         (plait.convolution_transpose, [(1, 5, 3, 4), (5, 12, 3, 3)], [(2**28, 5, 3, 4)]),
         (plait.convolution, [(1, 16, 8, 8), (16, 16, 3, 3)], [(1, 16, 2**20, 2**20)]),
         (plait.matmul, [(3, 4), (4, 5)], [(2**33, 4)]),
+        (plait.average_pool_2d, [(1, 1, 8, 8)], [(1, 1, 2**46, 8)]),
         (lambda x: plait.real(plait.fft(x)), [(8,)], [(2**30,)]),
         (lambda x: plait.real(plait.fft(x)), [(8,)], [(2**29 + 11,)]),
         (lambda x: plait.resize_by(x, [0.5], interpolation="cubic"), [(1, 1, 8, 8)], [(1, 1, 2**24, 2**24)]),

@@ -4,6 +4,7 @@
 #include "backends/cpu/gemm.hpp"
 #include "backends/cpu/machine.hpp"
 #include "core/made_once.hpp"
+#include "ir/limits.hpp"
 #include "ops/kernel_ops.hpp"
 #include "ops/sliding.hpp"
 #include "plait/ops.hpp"
@@ -158,10 +159,13 @@ std::optional<Tensor> convolve(Problem& problem, const Tensor& weight, bool is_f
 Tensor window_counts(const Graph& graph, const Slide& slide, bool counts_padding) {
   const int64_t first = counts_padding ? 0 : slide.before;
   const int64_t end = slide.before + slide.input + (counts_padding ? slide.after : 0);
+  Allowance::spend(slide.output, Allowance::element_bytes);
   Ints totals(slide.output);
   for (int64_t window = 0; window < slide.output; ++window) {
-    for (int64_t tap = 0, at = window * slide.stride; tap < slide.kernel; ++tap, at += slide.dilation)
-      totals[window] += at >= first && at < end ? 1 : 0;
+    const auto taps_before = [&](int64_t position) {
+      return std::clamp<int64_t>(ceil_div(position - window * slide.stride, slide.dilation), 0, slide.kernel);
+    };
+    totals[window] = taps_before(end) - taps_before(first);
   }
   return constant(graph, totals).to(f32);
 }
