@@ -15,6 +15,8 @@ set(CMAKE_UNITY_BUILD OFF)
 # Kernels ask for more themselves. Elsewhere -O3 buys only build time and size.
 string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+# From version 13, GCC takes any reference that is looked up by a temporary to point into it.
+add_compile_options($<$<AND:$<CXX_COMPILER_ID:GNU>,$<VERSION_GREATER_EQUAL:$<CXX_COMPILER_VERSION>,13>>:-Wno-dangling-reference>)
 # Clang reports a deprecation inside libstdc++ 12's own stable_sort.
 add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-deprecated-declarations>)
 

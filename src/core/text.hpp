@@ -27,17 +27,17 @@ decltype(auto) printable(const T& value) {
   }
 }
 
-/// `fmt::format` that also takes whatever has a `to_string`, and keeps fmt's heavy headers in one file.
-template <class... Arguments>
-std::string format(std::string_view pattern, const Arguments&... arguments) {
+/// `fmt::format` that also takes whatever has a `to_string`, and keeps fmt's heavy headers in one file. It is
+/// an object, so that a call never finds `std::format` through its arguments.
+inline constexpr auto format = [](std::string_view pattern, const auto&... arguments) -> std::string {
   return [&](const auto&... values) {
     return format_arguments(pattern, fmt::make_format_args(values...));
   }(printable(arguments)...);
-}
+};
 
 template <class... Arguments>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(std::string_view pattern, const Arguments&... arguments) {
-  throw Error(detail::format(pattern, arguments...));
+  throw Error(format(pattern, arguments...));
 }
 
 /// Throws `cause` again, of the same kind, as "<context>: <its message>".
@@ -46,7 +46,7 @@ template <class... Arguments>
                                                          std::string_view context,
                                                          const Arguments&... arguments) {
   const Error error = as_error(cause);
-  throw Error(detail::format(context, arguments...) + ": " + error.what(), error.kind());
+  throw Error(format(context, arguments...) + ": " + error.what(), error.kind());
 }
 
 template <class Range, class Show>
