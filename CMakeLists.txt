@@ -70,9 +70,6 @@ set_source_files_properties(src/backends/cpu/eliminate.cpp src/backends/cpu/scat
 # GCC otherwise moves pairs of integers through vector registers, which stalls behind a kernel's pending stores.
 file(GLOB cpu_sources src/backends/cpu/*.cpp)
 set_property(SOURCE ${cpu_sources} APPEND PROPERTY COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-tree-slp-vectorize>)
-# Unasked, GCC leaves the polynomials of independent vectors one after another, and the processor waits on each.
-set_property(SOURCE src/backends/cpu/chain.cpp APPEND PROPERTY COMPILE_OPTIONS
-             "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 # The importer and the C interface only pass work on, so size and build time matter more than their speed.
 file(GLOB front_end_sources src/formats/onnx/*.cpp src/c_api/*.cpp)
 set_source_files_properties(${front_end_sources} PROPERTIES COMPILE_OPTIONS $<${optimized}:-Os>)

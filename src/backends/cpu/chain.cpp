@@ -1,5 +1,11 @@
 // The vector machine that runs chains of f32 operations.
 
+// Unasked, GCC leaves the polynomials of independent vectors one after another, and the processor waits on
+// each.
+#if !defined(__clang__)
+#pragma GCC optimize("schedule-insns", "sched-pressure")
+#endif
+
 #include <algorithm>
 
 #include "backends/cpu/machine.hpp"
