@@ -19,6 +19,7 @@ from .ranks import compare_ranks
 from .rows import ROWS, TINY, ZOO_ROWS, Row, make_data
 from .sweeps import sweep
 from .training import compare_training
+from .whole import compare_whole_models
 from .worker import Worker, WorkerError, ask_all, precompile
 
 
@@ -53,6 +54,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--language", action="store_true", help="time a language model beside llama.cpp instead of the table")
     add("--training", action="store_true", help="time training steps beside PyTorch instead of the table")
     add("--zoo", action="store_true", help="time common networks on the CPU instead of the table")
+    add("--models", action="store_true", help="time whole models on the GPU instead of the table")
     add("--seed", type=int, default=0, help="of the sweep (default 0)")
     add("--cases", type=int, default=4, metavar="N", help="of each family in the sweep (default 4)")
     add(
@@ -78,6 +80,8 @@ def parse_arguments() -> argparse.Namespace:
     usual = [name for name in known if not (options.quick and name in INDUCTOR_ENGINES)]
     if (options.zoo or options.language or options.training) and options.device != "cpu":
         parser.error("--zoo, --language and --training are for the CPU")
+    if options.models and options.device != "cuda":
+        parser.error("--models needs --device cuda")
     usual = ZOO_ENGINES if options.zoo else usual
     options.engines = options.engines or (SWEEP_ENGINES[options.device] if options.sweep else usual)
     options.jobs = options.jobs or (len(os.sched_getaffinity(0)) if options.device == "cuda" else 1)
@@ -99,9 +103,9 @@ def parse_arguments() -> argparse.Namespace:
         options.device == "cpu" and 2 <= options.ranks <= len(os.sched_getaffinity(0))
     ):
         parser.error("--ranks must be from 2 to the number of cores, on the CPU")
-    if options.list and (options.language or options.training or options.streams):
+    if options.list and (options.language or options.training or options.streams or options.models):
         parser.error("--list is for the table, the sweep and the zoo")
-    if options.language or options.training:
+    if options.language or options.training or options.models:
         return options
     if options.streams:
         options.rows = [name for name in streams.ROWS[options.device] if re.search(options.rows, name)]
@@ -257,6 +261,8 @@ def main() -> int:
         return compare_training(
             options.rows, options.threads, options.rounds or 3, not options.quick, options.output
         )
+    if options.models:
+        return compare_whole_models(options.rows, options.rounds or 7, options.jobs, options.output)
     if options.streams:
         return streams.compare_streams(
             options.device, options.rows, options.threads, options.rounds or 7, options.output

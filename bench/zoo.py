@@ -63,13 +63,14 @@ def build(network: Network) -> Any:
     return model.encoder if network.model == "WhisperModel" else model
 
 
-def export(name: str, example: Any, path: Path) -> None:
+def ready_model(network: Network) -> Any:
+    """It takes one tensor and gives one, and is set to evaluate."""
     import torch
 
     class FirstResult(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__()
-            self.model = build(NETWORKS[name])
+            self.model = build(network)
 
         def forward(self, x: Any) -> Any:
             result = (
@@ -77,8 +78,7 @@ def export(name: str, example: Any, path: Path) -> None:
             )
             return next(iter(result.values())) if isinstance(result, dict) else result
 
-    torch.manual_seed(0)
-    model, x = FirstResult(), torch.from_numpy(example)
+    model = FirstResult()
     for layer in model.modules():
         # An engine could leave out a bias of zeros.
         if isinstance(getattr(layer, "bias", None), torch.Tensor):
@@ -86,7 +86,15 @@ def export(name: str, example: Any, path: Path) -> None:
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1
             layer.weight.data.uniform_(0.3, 0.7)
-    if x.ndim == 4:
+    if len(network.shape) == 4:
         with torch.no_grad():  # Sets the batch norms' statistics, so that activations keep an ordinary size.
-            model.train()(torch.randn(4, *x.shape[1:]))
-    torch.onnx.export(model.eval(), (x,), path, input_names=["x"], dynamo=False, opset_version=17)
+            model.train()(torch.randn(4, *network.shape[1:]))
+    return model.eval()
+
+
+def export(name: str, example: Any, path: Path) -> None:
+    import torch
+
+    torch.manual_seed(0)
+    model, x = ready_model(NETWORKS[name]), torch.from_numpy(example)
+    torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=False, opset_version=17)

@@ -1,0 +1,37 @@
+"""Common networks in `f16`, with random weights. Plait runs PyTorch's export."""
+
+import io
+from typing import Any
+
+import torch
+
+import plait
+
+from .. import zoo
+from .sides import Side, plait_side, torch_side
+
+
+def draw(network: zoo.Network, batch: int) -> tuple[Any, Any]:
+    torch.manual_seed(0)
+    shape = (batch, *network.shape[1:])
+    x = torch.randint(1000, 20000, shape) if network.takes_tokens else torch.randn(shape).half()
+    return zoo.ready_model(network).half(), x
+
+
+def in_plait(module: Any, x: Any, device: str) -> Side:
+    # The exporter gives fused attention an f32 mask, and then promotes all that follows it to f32.
+    choose_attention = getattr(module.model, "set_attn_implementation", lambda name: None)
+    usual = getattr(getattr(module.model, "config", None), "_attn_implementation", None)
+    choose_attention("eager")
+    with torch.no_grad():
+        torch.onnx.export(module, (x,), file := io.BytesIO(), input_names=["x"], dynamo=False, opset_version=17)
+    choose_attention(usual)
+    return plait_side(lambda: (plait.onnx.load(file.getvalue()).outputs[0], []), {"x": x}, device)
+
+
+def in_torch(module: Any, x: Any) -> Side:
+    """Freezing folds the batch norms, as the export does."""
+    if x.ndim == 4:
+        module, x = (each.to(memory_format=torch.channels_last) for each in (module, x))
+    compiled = torch.compile(module, dynamic=False, options={"freezing": True})
+    return torch_side(torch.no_grad()(lambda: compiled(x)))
