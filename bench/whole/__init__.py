@@ -51,7 +51,9 @@ def compare_whole_models(pattern: str, rounds: int, jobs: int, output: Path) -> 
     records: dict[str, Any] = {}
     for group in range(groups):
         records |= measure_group(names[group::groups], rounds)
-    agreeing = [name for name in names if name in records and records[name]["distance"] <= ROWS[name].tolerance]
+    agreeing = [
+        name for name in names if name in records and records[name]["distance"] <= ROWS[name].tolerance
+    ]
 
     lines, notes, networks = [HEADER], [f"A copy moves {bandwidth / 1e12:.2f} TB a second."], []
     for name in agreeing:

@@ -99,7 +99,11 @@ def in_plait(model: Decoder, data: dict[str, Any], device: str, is_quantized: bo
         x = plait.gather(table := matrix(data["table"]), ids)
 
         def heads(x: Any, weight: Any) -> Any:
-            return (x @ matrix(weight).transpose()).reshape([model.sequences, model.length, -1, HEAD]).transpose(1, 2)
+            return (
+                (x @ matrix(weight).transpose())
+                .reshape([model.sequences, model.length, -1, HEAD])
+                .transpose(1, 2)
+            )
 
         def remembered(stored: Any, added: Any) -> Any:
             cache = graph.variable(graph.unique_name("cache"), on_host(stored), trainable=False)

@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 import torch
+import torch._inductor.config
 
 import plait
 
@@ -24,7 +25,9 @@ def in_plait(module: Any, x: Any, device: str) -> Side:
     usual = getattr(getattr(module.model, "config", None), "_attn_implementation", None)
     choose_attention("eager")
     with torch.no_grad():
-        torch.onnx.export(module, (x,), file := io.BytesIO(), input_names=["x"], dynamo=False, opset_version=17)
+        torch.onnx.export(
+            module, (x,), file := io.BytesIO(), input_names=["x"], dynamo=False, opset_version=17
+        )
     choose_attention(usual)
     return plait_side(lambda: (plait.onnx.load(file.getvalue()).outputs[0], []), {"x": x}, device)
 
@@ -33,5 +36,6 @@ def in_torch(module: Any, x: Any) -> Side:
     """Freezing folds the batch norms, as the export does."""
     if x.ndim == 4:
         module, x = (each.to(memory_format=torch.channels_last) for each in (module, x))
-    compiled = torch.compile(module, dynamic=False, options={"freezing": True})
+    torch._inductor.config.freezing = True
+    compiled = torch.compile(module, dynamic=False)
     return torch_side(torch.no_grad()(lambda: compiled(x)))

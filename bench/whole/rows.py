@@ -62,7 +62,11 @@ def training_step(title: str, name: str) -> Row:
 def inference(name: str, batch: int, device: str = "cuda") -> Row:
     def sides() -> Sides:
         data = drawn(networks.draw, NETWORKS[name], batch)
-        peer = partial(networks.in_torch, *data) if device == "cuda" else partial(networks.in_plait, *data, "cuda")
+        peer = (
+            partial(networks.in_torch, *data)
+            if device == "cuda"
+            else partial(networks.in_plait, *data, "cuda")
+        )
         return partial(networks.in_plait, *data, device), peer
 
     title = f"{name}, {'x'.join(map(str, (batch, *NETWORKS[name].shape[1:])))}"
@@ -91,7 +95,9 @@ ROWS = {
     "train-resnet50": training_step("Training ResNet-50, batch 128", "resnet50"),
     **{f"net-{name}-{batch}": inference(name, batch) for name in NETWORKS for batch in (1, 64)},
     "vulkan-decode": decoding("Vulkan: 1B, one token, `bf16`", "0.6x", Decoder(), "vulkan"),
-    **{f"vulkan-{name}-{n}": inference(name, n, "vulkan") for name in ("minilm", "resnet50") for n in (1, 64)},
+    **{
+        f"vulkan-{name}-{n}": inference(name, n, "vulkan") for name in ("minilm", "resnet50") for n in (1, 64)
+    },
 }
 
 

@@ -96,6 +96,15 @@ void commit_writes(OpenProgram& program, const std::vector<Commit>& commits, con
 /// Sets `cache_copies`, unless some step does more with the input of a cache than copy it.
 void put_cache_copies_first(OpenProgram& program, const std::vector<Cache>& caches);
 
+/// Joins reductions over the same space, so that what they share is read once.
+void merge_reductions(OpenProgram& program);
+
+/// Gives products their `prologue` and `followers`.
+void join_neighbours(OpenProgram& program, const Target& target);
+
+/// Lets a large elementwise result take the buffer of an operand that nothing reads afterwards.
+void overwrite_dying_operands(OpenProgram& program);
+
 /// Joins independent kernels with equal code into one step.
 void merge_like_steps(OpenProgram& program);
 

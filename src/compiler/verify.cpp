@@ -113,7 +113,8 @@ void verify_work(const Program& program, const Step& step) {
   if (const auto* fused = std::get_if<FusedStep>(&step.work)) {
     for (const Kernel& kernel : fused->kernels) verify_kernel(program, step, kernel);
   } else if (const auto* product = std::get_if<ContractionStep>(&step.work)) {
-    verify_kernel(program, step, product->epilogue);
+    ContractionStep::for_each_kernel(*product,
+                                     [&](const Kernel& kernel) { verify_kernel(program, step, kernel); });
   } else {
     const auto& call = std::get<CallStep>(step.work);
     for (const BufferView& view : joined(call.inputs, call.outputs)) {

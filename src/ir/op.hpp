@@ -62,7 +62,7 @@
   X(attention_backward) X(depthwise_stencil) X(filter_gradient) X(integer_winograd) X(pack_weights) \
   /* The CUDA back end's own */ \
   X(attend) X(attend_backward) X(convolve) X(convolve_to_filter) X(convolve_to_image) \
-  X(winograd_gather) X(winograd_spread)
+  X(expand_levels) X(winograd_gather) X(winograd_spread)
 // clang-format on
 
 namespace plait::detail {

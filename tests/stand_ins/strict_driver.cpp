@@ -187,7 +187,9 @@ int cuModuleLoadData(Kernel** module, const char* image) {
 
 int cuModuleGetFunction(Kernel** function, Kernel* module, const char*) { return *function = module, 0; }
 
-int cuFuncSetAttribute(Kernel* kernel, int, int dynamic_bytes) {
+int cuFuncSetAttribute(Kernel* kernel, int attribute, int dynamic_bytes) {
+  constexpr int most_dynamic_bytes = 8;
+  if (attribute != most_dynamic_bytes) return 0;
   const int64_t bytes = kernel->static_bytes + dynamic_bytes, most = kernel->card->block_shared_bytes();
   kernel->dynamic_bytes = dynamic_bytes;
   return bytes > most ? refuse("shared memory", bytes, most) : 0;

@@ -160,20 +160,6 @@ bool is_too_small_for_kernel(const Call& call) {
   return is_recurrent(call.node()) && is_small(call.result_type().lengths()[0], 4);
 }
 
-/// Joins parts in the order that they all lie in, so that the channels stay last through a concatenation.
-std::optional<Tensors> concat_in_memory_order(const Call& call) {
-  const std::optional<Ints> order = permuted_order(call[0]);
-  std::vector<Tensor> parts = call.operands();
-  // A channel that comes alone would be scattered.
-  const auto suits = [&](const Tensor& x) {
-    return permuted_order(x) == order && !is_small(Length(x.dim(order->back())), 4);
-  };
-  if (!order || !std::ranges::all_of(parts, suits)) return std::nullopt;
-  for (Tensor& part : parts) part = part.permute(*order);
-  const Ints back = inverse_permutation(*order);
-  return concat(parts, back[axis_of(call)]).permute(back);
-}
-
 /// Where a residual meets a convolution's result and only one has its channels last, the sum has too. One
 /// operand is transposed either way, and the blocks that follow then need none. As a mere view, that one
 /// would match in turn.

@@ -200,11 +200,17 @@ class GpuBackend final : public Backend {
     if (node.is(Op::max_pool) || node.is(Op::max_pool_gradient)) return with_narrow_pool_indices(call);
     if (call.node().op->kind == OpKind::composite && !call.node().op->takes_strides && claims(call))
       return with_dense_weights(call, is_weight);
+    if (node.is(Op::concat)) return concat_in_memory_order(call);
     if (node.is(Op::matmul)) return with_whole_depth(call);
     if (node.is(Op::contract)) return with_depth_major_weights(call, is_weight);
     if (node.is(Op::quantized_matmul) && is_weight(call[1])) return with_packed_weights(call);
     return fuse_hamming_top_k(call);
   }
+
+  bool joins_neighbours(const OpenContraction& product) const override {
+    return knob("JOIN", 1) && is_always_thin(product);
+  }
+  bool merges_all_projections() const override { return true; }
 
   int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous) const override {
     return cuda::reduction_parts(rows, extent, columns_are_contiguous, gpu_.hardware());

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/attention/attention.hpp"
 #include "backends/cuda/convolution/winograd.hpp"
+#include "backends/cuda/matmul/levels.hpp"
 #include "backends/cuda/matmul/quantized.hpp"
 #include "backends/cuda/vendor/library_fft.hpp"
 #include "ops/math/cumulative.hpp"
@@ -40,6 +41,7 @@ constexpr auto kernels = std::to_array<HandKernel>({
     {Op::cumulative_product, on_any_gpu<Cumulation::is_claimable>, cumulative_launches},
     {Op::cumulative_sum, on_any_gpu<Cumulation::is_claimable>, cumulative_launches},
     {Op::eliminate, always, eliminate_launches},
+    {Op::expand_levels, always, expand_levels_launches},
     {Op::fft_rows, has_library_fft, nullptr, library_fft},
     {Op::gru_loop, has_recurrent_kernel, recurrent_launches},
     {Op::gru_loop_gradient, has_recurrent_kernel, recurrent_launches},

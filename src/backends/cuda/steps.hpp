@@ -9,6 +9,11 @@
 // Each kind of step as kernel launches. These functions are pure: nothing here compiles or runs.
 namespace plait::detail::cuda {
 
+inline int64_t knob(const char* name, int64_t usual) {
+  const char* v = std::getenv(name);
+  return v ? std::atoll(v) : usual;
+}  // KNOB
+
 /// What a step's kernels depend on, besides the step.
 struct StepContext {
   Hardware hardware;
@@ -42,6 +47,10 @@ KernelLaunch copy_launch(const BufferView& from, const BufferView& to, const Har
 KernelLaunch clear_launch(int buffer, int64_t first, int64_t bytes, const Hardware& hardware);
 
 KernelLaunch reduction_launch(const Kernel& kernel, const StepContext& context);
+/// Has each block, of `threads`, await the earlier kernels and run a product's prologue. What that stores to
+/// `buffer` goes to `array` instead.
+void write_prologue(Kernel kernel, int buffer, const std::string& array, int64_t threads,
+                    const StepContext& context, KernelWriter& out);
 int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous, const Hardware& hardware);
 
 KernelLaunch contraction_launch(const ContractionStep& step, const StepContext& context);

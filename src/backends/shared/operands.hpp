@@ -16,6 +16,9 @@ inline Tensor densely(const Tensor& x) {
   return window.offset == 0 && window.is_contiguous() ? x : x.contiguous();
 }
 
+/// Joins parts in the order that they all lie in, so that the channels stay last through a concatenation.
+std::optional<Tensors> concat_in_memory_order(const Call& call);
+
 /// `apply_all` for one of a back end's own operations, which are in no table.
 inline Tensors apply_own(const OpDef& op, const std::vector<Tensor>& operands, Attributes attributes) {
   return apply_in(Access::graph(operands[0]), op, operands, std::move(attributes), {});

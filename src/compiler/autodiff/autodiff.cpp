@@ -4,6 +4,7 @@
 #include "compiler/autodiff/recomputation.hpp"
 #include "compiler/control_flow.hpp"
 #include "ops/build.hpp"
+#include "ops/math/quantized_matmul.hpp"
 
 namespace plait::detail {
 namespace {
@@ -17,6 +18,39 @@ Tensor unbroadcast(const Tensor& gradient, const TensorType& operand) {
     if (axis < added || gradient.dim(axis) != operand.shape[axis - added]) axes.push_back(axis);
   }
   return gradient.sum(axes).reshape(operand.shape);
+}
+
+/// The gradient of a slice is padded with zeros. Where a sum of those tiles an axis, it is a concatenation.
+Tensor with_slices_joined(const Tensor& sum) {
+  if (!sum.is_defined() || !node_of(sum).is(Op::add)) return sum;
+  std::vector<Tensor> terms = {sum};
+  while (node_of(terms.back()).is(Op::add) && node_of(call_of(terms.back())[1]).is(Op::update)) {
+    const Call both = call_of(terms.back());
+    terms.back() = both[1];
+    terms.push_back(both[0]);
+  }
+  const auto is_padded = [](const Tensor& x) {
+    return node_of(x).is(Op::update) && !call_of(x).has(2) && single_number(call_of(x)[0]) == 0.0;
+  };
+  if (!std::ranges::all_of(terms, is_padded)) return sum;
+  const OpenWindow whole = OpenWindow::dense(lengths_of(sum));
+  const Lengths first = window_of(node_of(terms[0])).shape;
+  const auto axis = static_cast<int>(std::ranges::mismatch(whole.shape, first).in1 - whole.shape.begin());
+  if (first.size() != whole.shape.size() || axis == sum.rank()) return sum;
+  std::vector<Tensor> pieces;
+  Length covered = 0;
+  while (!terms.empty()) {
+    const auto next = std::ranges::find_if(terms, [&](const Tensor& x) {
+      const OpenWindow window = window_of(node_of(x));
+      return window.shape.size() == first.size() &&
+             window == whole.sliced(axis, {covered, window.shape[axis], 1});
+    });
+    if (next == terms.end()) return sum;
+    pieces.push_back(call_of(*next)[1]);
+    covered += lengths_of(pieces.back())[axis];
+    terms.erase(next);
+  }
+  return covered == whole.shape[axis] ? concat(pieces, axis) : sum;
 }
 
 std::vector<Tensor> sweep_back(const std::vector<Tensor>& outputs, const std::vector<Tensor>& seeds,
@@ -112,7 +146,7 @@ std::vector<Tensor> sweep_back(const std::vector<Tensor>& outputs, const std::ve
     std::vector<Tensor> gradients;
     for (int i = 0; i < std::ssize(node.results); ++i) {
       results.push_back(Access::tensor(graph, &recomputation.latest(node), i));
-      gradients.push_back(sums[{&node, i}]);
+      gradients.push_back(with_slices_joined(sums[{&node, i}]));
     }
     if (std::ranges::none_of(gradients, &Tensor::is_defined)) continue;
     graph->origin = node.origin;

@@ -200,7 +200,7 @@ Lowered lower(const Dataflow& dataflow, const Target& target, const Evaluator& e
               const std::vector<const Variable*>& bound_variables) {
   std::unordered_set<const Variable*> changing(bound_variables.begin(), bound_variables.end());
   for (const Dataflow::Write& write : dataflow.writes) changing.insert(write.variable.get());
-  const Dataflow merged = target.optimizes() ? merge_projections(dataflow, changing) : dataflow;
+  const Dataflow merged = target.optimizes() ? merge_projections(dataflow, changing, target) : dataflow;
   if (target.optimizes()) verify(merged, "merging projections");
   return Lowering(target, evaluate, std::move(changing)).run(merged);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/build.hpp"
+#include "ops/math/quantized_matmul.hpp"
 
 namespace plait::detail {
 namespace {
@@ -13,24 +14,43 @@ struct Projection {
   /// The last node that belongs to it.
   const Node* result;
   std::optional<Value> bias;
+  /// The product of it and another projection, if it is a gate or what is gated.
+  const Node* gating = nullptr;
 
+  bool is_quantized() const { return product->is(Op::quantized_matmul); }
   Value source() const {
     const Value x = product->inputs[0];
-    return x.node->is(Op::cast) ? x.node->inputs[0] : x;
+    return x.node->is(is_quantized() ? Op::reshape : Op::cast) ? x.node->inputs[0] : x;
   }
   Value weight() const { return product->inputs[1]; }
   int64_t columns() const { return weight().type().sizes()[1]; }
   /// Equal for those that can be merged.
   auto kind() const {
+    std::string format;
+    if (is_quantized()) {
+      append_identity(product->attributes.with("columns", weight().type().sizes()[0]), format);
+      format += to_string(weight().type().dtype) + (product->inputs[3].node->is(Op::none) ? "" : " zeros");
+    }
     return std::tuple(source().node->id, source().index, product->results[0].dtype, result->results[0].dtype,
-                      bias.has_value());
+                      bias.has_value(), gating == nullptr ? -1 : gating->id, format);
   }
 };
 
+/// Matrices side by side, stored by columns.
+Tensor side_by_side(std::vector<Tensor> matrices, int64_t columns) {
+  const std::optional<double> number = single_number(matrices[0]);
+  if (number && std::ranges::all_of(matrices, [&](const Tensor& x) { return single_number(x) == number; }))
+    return constant(matrices[0].graph(), *number, matrices[0].dtype())
+        .broadcast_to({matrices[0].dim(0), columns});
+  for (Tensor& x : matrices) x = x.transpose();
+  return concat(matrices, 0).transpose();
+}
+
 class Merger {
  public:
-  Merger(const Dataflow& dataflow, const std::unordered_set<const Variable*>& changing)
+  Merger(const Dataflow& dataflow, const std::unordered_set<const Variable*>& changing, bool merges_all)
       : dataflow_(dataflow),
+        merges_all_(merges_all),
         nodes_(ancestors(dataflow.results())),
         is_fixed_(dataflow.graph->nodes.size()),
         readers_(is_fixed_.size()) {
@@ -88,27 +108,60 @@ class Merger {
                                [](const Node* reader) { return reader != nullptr && reader->op->window; });
   }
 
+  /// The last multiplication that `node` reaches through activations alone, before another product.
+  const Node* gating_of(const Node& node) const {
+    constexpr int most_steps = 4;
+    const Node *last = &node, *gating = nullptr;
+    for (int step = 0; step < most_steps && !readers_[last->id].empty(); ++step) {
+      last = readers_[last->id].back();
+      if (last == nullptr || (last->op->kind != OpKind::elementwise && !last->is(Op::swish))) break;
+      if (last->is(Op::multiply)) gating = last;
+    }
+    return gating;
+  }
+
   std::optional<Projection> projection_at(const Node& node) const {
-    if (!node.is(Op::matmul) || is_fixed_[node.id] || !is_fixed_[node.inputs[1].node->id] ||
-        node.inputs[1].type().rank() != 2)
+    const auto is_fixed = [&](const Value& input) -> bool { return is_fixed_[input.node->id]; };
+    if ((!node.is(Op::matmul) && !(merges_all_ && node.is(Op::quantized_matmul))) || is_fixed_[node.id] ||
+        !std::ranges::all_of(part(node.inputs, 1), is_fixed) || node.inputs[1].type().rank() != 2)
       return std::nullopt;
     Projection projection{&node, &node};
+    if (projection.is_quantized()) return projection;
     if (const Node* cast = only_reader(node, Op::cast)) projection.result = cast;
     if (const Node* sum = only_reader(*projection.result, Op::add)) {
       const Value bias = sum->inputs[sum->inputs[0].node == projection.result ? 1 : 0];
       if (is_fixed_[bias.node->id] && bias.type().sizes() == Shape{projection.columns()})
         projection = {&node, sum, bias};
     }
-    return is_only_viewed(*projection.result) ? std::optional(projection) : std::nullopt;
+    if (is_only_viewed(*projection.result)) return projection;
+    projection.gating = merges_all_ ? gating_of(*projection.result) : nullptr;
+    return projection.gating != nullptr ? std::optional(projection) : std::nullopt;
+  }
+
+  static Tensor merged_product(const std::vector<Projection>& family, const Tensor& x, const Replay& replay) {
+    const Node& first = *family[0].product;
+    int64_t columns = 0;
+    for (const Projection& projection : family) columns += projection.columns();
+    const auto all = [&](int input) {
+      std::vector<Tensor> operands;
+      for (const Projection& projection : family)
+        operands.push_back(replay[projection.product->inputs[input]]);
+      return operands;
+    };
+    if (!family[0].is_quantized()) return matmul(x.to(first.results[0].dtype), concat(all(1), 1));
+    return apply(Op::quantized_matmul,
+                 {x.reshape(first.inputs[0].type().shape), side_by_side(all(1), columns),
+                  side_by_side(all(2), columns),
+                  first.inputs[3].node->is(Op::none) ? Tensor() : side_by_side(all(3), columns)},
+                 first.attributes.with("columns", columns));
   }
 
   void merge(const std::vector<Projection>& family, const Tensor& x, const Replay& replay) {
-    std::vector<Tensor> weights, biases;
+    std::vector<Tensor> biases;
     for (const Projection& projection : family) {
-      weights.push_back(replay[projection.weight()]);
       if (projection.bias) biases.push_back(replay[*projection.bias]);
     }
-    Tensor all = matmul(x.to(weights[0]), concat(weights, 1)).to(family[0].result->results[0].dtype);
+    Tensor all = merged_product(family, x, replay).to(family[0].result->results[0].dtype);
     if (!biases.empty()) all = all + concat(biases, 0);
     for (int64_t first = 0; const Projection& projection : family) {
       slices_[projection.result] = all.slice(-1, {first, first + projection.columns()});
@@ -117,6 +170,7 @@ class Merger {
   }
 
   const Dataflow& dataflow_;
+  bool merges_all_;
   std::vector<Node*> nodes_;
   /// By node. A result of the whole graph has a null reader.
   std::vector<bool> is_fixed_;
@@ -126,8 +180,9 @@ class Merger {
 
 }  // namespace
 
-Dataflow merge_projections(const Dataflow& dataflow, const std::unordered_set<const Variable*>& changing) {
-  return Merger(dataflow, changing).run();
+Dataflow merge_projections(const Dataflow& dataflow, const std::unordered_set<const Variable*>& changing,
+                           const Target& target) {
+  return Merger(dataflow, changing, target.merges_all_projections()).run();
 }
 
 }  // namespace plait::detail

@@ -1,7 +1,7 @@
 // Rewrites of primitives. They may change rounding and nothing else.
 #include <algorithm>
 
-#include "compiler/passes.hpp"
+#include "compiler/lower/split.hpp"
 #include "ops/build.hpp"
 #include "ops/nn/fused_attention.hpp"
 
@@ -137,69 +137,14 @@ Rewritten simplify_elementwise(const Call& call) {
   return sink_permutation(call);
 }
 
-/// A divisor of `length` within a factor of two of `wanted`, or 0.
-int64_t divisor_near(const Length& length, int64_t wanted) {
-  const int64_t factor = length.fixed_factor();
-  for (int64_t distance = 0; distance <= wanted; ++distance) {
-    for (const int64_t candidate : {wanted + distance, wanted - distance}) {
-      if (candidate > std::max<int64_t>(wanted / 2, 1) && factor % candidate == 0) return candidate;
-    }
-  }
-  return 0;
-}
-
-/// How much of `length` that many equal parts take. Of an open length they always leave some, so that one
-/// plan serves every remainder.
-Length covered_by(int64_t parts, const Length& length) {
-  if (length.is_fixed() || exact_quotient<Length>(length, parts) || length < 2 * parts + 2)
-    return length / parts * parts;
-  return (length - 2) / parts * parts;
-}
-
-Lengths with_axis_cut(const Lengths& shape, int64_t axis, int64_t parts) {
-  return joined(part(shape, 0, axis), Lengths{parts, shape[axis] / parts}, part(shape, axis + 1));
-}
-
-/// Reduces parts of a long extent separately, then their results, so that few rows still fill a device.
-Rewritten split_reduction(const Call& call, const Target& target) {
-  // Neighbouring axes of one kind act as one.
-  Lengths shape;
-  Ints axes;
-  const Ints reduced = reduced_axes(call);
-  for (int axis = 0; const Length& length : call.lengths(0)) {
-    const bool is_reduced = contains(reduced, axis++);
-    if (length == 1) continue;
-    if (shape.empty() || is_reduced != contains(axes, std::ssize(shape) - 1)) {
-      if (is_reduced) axes.push_back(std::ssize(shape));
-      shape.push_back(1);
-    }
-    shape.back() *= length;
-  }
-  const bool has_columns = axes.back() != std::ssize(shape) - 1;
-  const int64_t wanted = choose_roughly(
-      {call.result_type().count(), pick(shape, axes).product()}, [&target, has_columns](const Ints& sizes) {
-        return std::max<int64_t>(target.reduction_parts(sizes[0], sizes[1], has_columns), 1);
-      });
-  if (wanted < 2 || shape.size() >= max_rank) return std::nullopt;
-
-  const auto most_parts = [&](int64_t candidate) {
-    return std::min<Length>(wanted, shape[candidate]).pinned();
-  };
-  const int64_t axis = std::ranges::max(axes, {}, most_parts);
-  const int64_t divisor = divisor_near(shape[axis], most_parts(axis));
-  const int64_t parts = divisor != 0 ? divisor : wanted;
-  const Length covered = covered_by(parts, shape[axis]);
-  const auto reduce = [&](const Tensor& x, const Ints& over) {
-    return apply(call.op(), {x}, {{"axes", over}, {"keep_dims", true}, {"is_split", true}});
-  };
-  const Tensor x = widened(call[0]).reshape(shape);
-  const Tensor head = slice_of(x, axis, 0, covered);
-  Ints inner = axes;
-  for (int64_t& other : inner) other += other >= axis ? 1 : 0;
-  Tensor partial =
-      reduce(head.reshape(with_axis_cut(lengths_of(head), axis, parts)), inner).squeeze(axis + 1);
-  if (covered < shape[axis]) partial = concat({partial, reduce(slice_of(x, axis, covered), axes)}, axis);
-  return reduce(partial, {axis}).reshape(call.result_type().shape).to(call[0]);
+Rewritten reduce_in_memory_order(const Call& call) {
+  const std::optional<Ints> order = permuted_order(call[0]);
+  if (!order) return std::nullopt;
+  const Ints back = inverse_permutation(*order);
+  const Attributes attributes = {{"axes", pick(back, reduced_axes(call))}, {"keep_dims", true}};
+  return apply(call.op(), {call[0].permute(*order)}, attributes)
+      .permute(back)
+      .reshape(call.result_type().shape);
 }
 
 Rewritten simplify_reduction(const Call& call, const Target& target) {
@@ -210,48 +155,8 @@ Rewritten simplify_reduction(const Call& call, const Target& target) {
   }
   if (call.count(0) == type.count()) return call[0].reshape(type.shape);
   if (call->flag("is_split")) return std::nullopt;
-  if (const std::optional<Ints> order = permuted_order(call[0])) {
-    const Ints back = inverse_permutation(*order);
-    const Attributes attributes = {{"axes", pick(back, reduced_axes(call))}, {"keep_dims", true}};
-    return apply(call.op(), {call[0].permute(*order)}, attributes).permute(back).reshape(type.shape);
-  }
+  if (Rewritten turned = reduce_in_memory_order(call)) return turned;
   return split_reduction(call, target);
-}
-
-/// Turns part of a long depth into a batch axis, and sums over it.
-Rewritten split_contraction(const Call& call, const Target& target) {
-  const int64_t batch_rank = call->integer("batch_rank");
-  const int64_t depth_rank = call->integer("depth_rank");
-  const int64_t first = call.type(0).rank() - depth_rank;
-  const Lengths depth = part(call.lengths(0), first);
-  const int64_t wanted =
-      choose_roughly({call.result_type().count(), depth.product()},
-                     [&target](const Ints& sizes) { return target.contraction_parts(sizes[0], sizes[1]); });
-  // Partial sums in 16 bits would lose the promised f32 accumulation.
-  if (wanted < 2 || is_half(call.dtype(0)) || std::max(call.type(0).rank(), call.type(1).rank()) >= max_rank)
-    return std::nullopt;
-  const auto most_parts = [&](int64_t candidate) {
-    return std::min<Length>(wanted, depth[candidate]).pinned();
-  };
-  const int64_t axis = std::ranges::max(sequence(0, depth_rank), {}, most_parts);
-  const int64_t divisor = divisor_near(depth[axis], most_parts(axis));
-  if (divisor == 0 && depth[axis].is_fixed()) return std::nullopt;
-  const int64_t parts = divisor != 0 ? divisor : wanted;
-  const Length covered = covered_by(parts, depth[axis]);
-  const auto cut = [&](int input, int64_t at) {
-    const Tensor head = slice_of(call[input], at, 0, covered);
-    const Tensor x = head.reshape(with_axis_cut(lengths_of(head), at, parts));
-    return x.permute(joined(Ints{at}, sequence(0, at), sequence(at + 1, x.rank())));
-  };
-  const Attributes attributes = call.node().attributes.with("is_split", true);
-  const Tensor sum = apply(Op::contract, {cut(0, first + axis), cut(1, batch_rank + axis)},
-                           attributes.with("batch_rank", batch_rank + 1))
-                         .sum(0);
-  if (agree(covered, depth[axis])) return sum;
-  return sum +
-         apply(Op::contract,
-               {slice_of(call[0], first + axis, covered), slice_of(call[1], batch_rank + axis, covered)},
-               attributes);
 }
 
 Rewritten simplify_contraction(const Call& call, const Target& target) {
@@ -296,6 +201,10 @@ std::optional<Tensors> simplify(const Call& call, const Target& target) {
     default: break;
   }
   if (call.node().is(Op::attention)) return split_grouped_heads(call);
+  if (call.node().is(Op::variance)) {
+    const Rewritten turned = reduce_in_memory_order(call);
+    return turned ? turned : split_variance(call, target);
+  }
   const auto& in_memory_order = call.node().op->in_memory_order;
   const std::optional<Ints> order = in_memory_order ? permuted_order(call[call.size() - 1]) : std::nullopt;
   return order ? in_memory_order(call, *order) : std::nullopt;

@@ -36,6 +36,10 @@ class Target {
   }
   /// Whether elementwise work may join the epilogue of a claimed contraction of that type.
   virtual bool fuses_epilogue(DType /*dtype*/) const { return true; }
+  /// Whether a product is so brief that it should take the small steps around it into its own launch.
+  virtual bool joins_neighbours(const BasicContractionStep<Length>& /*product*/) const { return false; }
+  /// Whether launches cost so much that quantised products, and a gate and what it gates, are merged too.
+  virtual bool merges_all_projections() const { return false; }
   /// Whether products of bytes beat those of floats, so that layers between quantisations should stay
   /// integers.
   virtual bool multiplies_integers() const { return false; }

@@ -54,7 +54,10 @@ struct Instantiator {
             .packed_width = step.packed_width,
             .packing = step.packing,
             .form = step.form ? std::optional((*this)(*step.form)) : std::nullopt,
-            .epilogue = (*this)(step.epilogue)};
+            .epilogue = (*this)(step.epilogue),
+            .prologue = (*this)(step.prologue),
+            .followers = (*this)(step.followers),
+            .pair_distance = step.pair_distance};
   }
   /// Without its bodies.
   CallStep operator()(const OpenCall& step) const {

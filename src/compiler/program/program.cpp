@@ -49,20 +49,29 @@ std::string show(const Program& program, const Kernel& kernel) {
   return text;
 }
 
+std::string space_of(const Kernel& kernel) {
+  return format(
+      "{}{}", part(kernel.shape, 0, kernel.kept_rank()),
+      kernel.reduced_rank == 0 ? "" : format(" reducing {}", part(kernel.shape, kernel.kept_rank())));
+}
+
 std::string show(const Program& program, const Step& step) {
   if (const auto* fused = std::get_if<FusedStep>(&step.work)) {
     const Kernel& kernel = fused->kernels[0];
-    const std::string reduced =
-        kernel.reduced_rank == 0 ? "" : format(" reducing {}", part(kernel.shape, kernel.kept_rank()));
     const std::string others =
         fused->kernels.size() == 1 ? "" : format(" and {} like it", fused->kernels.size() - 1);
-    return format("fused {}{}{}\n{}", part(kernel.shape, 0, kernel.kept_rank()), reduced, others,
-                  show(program, kernel));
+    return format("fused {}{}\n{}", space_of(kernel), others, show(program, kernel));
   }
   if (const auto* product = std::get_if<ContractionStep>(&step.work)) {
-    return format("contract {} depth {}: {} @ {}{}\n{}", product->epilogue.shape, product->depth(),
-                  buffer_name(program, product->a.buffer), buffer_name(program, product->b.buffer),
-                  product->packed_width != 0 ? " (packed)" : "", show(program, product->epilogue));
+    std::string text =
+        format("contract {} depth {}: {} @ {}{}\n{}", product->epilogue.shape, product->depth(),
+               buffer_name(program, product->a.buffer), buffer_name(program, product->b.buffer),
+               product->packed_width != 0 ? " (packed)" : "", show(program, product->epilogue));
+    for (const Kernel& kernel : product->prologue)
+      text += format("  first {}\n{}", space_of(kernel), show(program, kernel));
+    for (const Kernel& kernel : product->followers)
+      text += format("  then {}\n{}", space_of(kernel), show(program, kernel));
+    return text;
   }
   const auto& call = std::get<CallStep>(step.work);
   const auto operand = [&](const BufferView& view) {
@@ -99,7 +108,7 @@ void for_each_named_buffer(Step& step, const std::function<void(int&)>& visit) {
   } else if (auto* product = std::get_if<ContractionStep>(&step.work)) {
     visit(product->a.buffer);
     visit(product->b.buffer);
-    visit_all(product->epilogue.accesses);
+    ContractionStep::for_each_kernel(*product, [&](Kernel& kernel) { visit_all(kernel.accesses); });
   } else {
     visit_all(std::get<CallStep>(step.work).inputs);
     visit_all(std::get<CallStep>(step.work).outputs);

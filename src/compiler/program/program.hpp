@@ -74,11 +74,25 @@ struct BasicContractionStep {
   /// Stores the results. Its space is exactly `[batch, rows, columns]`, it reduces nothing, and it stores to
   /// no buffer that the step reads. With nothing fused it is a `product` and a `store`.
   BasicKernel<Int> epilogue;
+  /// Where a target `joins_neighbours`: at most one kernel that runs first and makes the one row of `a`.
+  /// Nothing else reads that row, and the rest of the step reads nothing else that the kernel stores.
+  std::vector<BasicKernel<Int>> prologue = {};
+  /// And independent kernels that run last, and reduce nothing. Each element of one reads a result that the
+  /// epilogue stored, and at most its partner. Runs of `pair_distance` columns alternate with their partners.
+  std::vector<BasicKernel<Int>> followers = {};
+  int64_t pair_distance = 0;
 
   Int batches() const { return epilogue.shape[0]; }
   Int rows() const { return epilogue.shape[1]; }
   Int columns() const { return epilogue.shape[2]; }
   Int depth() const { return a.depth.size(); }
+
+  /// Visits the kernels of a step, which may be constant, in the order that they run.
+  static void for_each_kernel(auto& step, const auto& visit) {
+    for (auto& kernel : step.prologue) visit(kernel);
+    visit(step.epilogue);
+    for (auto& kernel : step.followers) visit(kernel);
+  }
 };
 using ContractionStep = BasicContractionStep<int64_t>;
 

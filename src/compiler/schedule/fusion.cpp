@@ -1,9 +1,10 @@
 // Nodes are visited from last to first. Each joins the earliest group that reads it, or starts a group. All
-// other readers then run later, so no cycle can form and nothing is computed twice.
+// other readers then run later, so no cycle can form. Only light values are computed twice.
 #include "compiler/schedule/fusion.hpp"
 
 #include <algorithm>
 
+#include "compiler/schedule/traits.hpp"
 #include "core/process/cancellation.hpp"
 #include "ops/build.hpp"
 
@@ -93,6 +94,14 @@ bool turns_rows(const Group& group, const std::vector<bool>& repeats) {
   return !runs_along_rows(group.members[0]) && std::ranges::any_of(group.members, runs_along_rows);
 }
 
+bool sums_columns(const Group& group, const OpenWindow& position) {
+  for (std::size_t axis = 0; axis < group.space.size(); ++axis) {
+    if (position.strides[axis] == 1 && group.space[axis] != 1)
+      return group.reduces() && !group.is_reduced[axis];
+  }
+  return false;
+}
+
 OpenWindow gather_source(const Node& node) {
   const int64_t axis = node.attributes.integer("axis");
   OpenWindow source = OpenWindow::dense(node.inputs[0].type().lengths());
@@ -106,13 +115,12 @@ class Fuser {
       : target_(target),
         nodes_(ancestors(dataflow.results())),
         uses_(dataflow.graph->nodes.size()),
-        row_length_(uses_.size(), 1) {
+        traits_(find_traits(nodes_, uses_.size())) {
     for (const Value& result : dataflow.results()) results_.insert(result.node);
     for (const Dataflow::Write& write : dataflow.writes) {
       const Node* node = write.value.node;
       while (committed_.insert(node).second && node->op->kind == OpKind::update) node = node->inputs[0].node;
     }
-    for (const Node* node : nodes_) find_row_length(*node);
   }
 
   std::vector<Group> run() {
@@ -124,18 +132,6 @@ class Fuser {
   }
 
  private:
-  /// Notes the extent of the reduction that a value comes from, one element a row.
-  void find_row_length(const Node& node) {
-    const OpKind kind = node.op->kind;
-    if (kind == OpKind::reduce)
-      row_length_[node.id] = node.inputs[0].type().count() / std::max<Length>(node.results[0].count(), 1);
-    if (kind != OpKind::elementwise && kind != OpKind::view) return;
-    for (const Value& input : node.inputs) {
-      if (input.type().count() == node.results[0].count())
-        row_length_[node.id] = std::max(row_length_[node.id], row_length_[input.node->id]);
-    }
-  }
-
   Read& read_at(const Use& use) { return groups_[use.group].reads[use.read]; }
 
   void place(Node& node) {
@@ -146,6 +142,7 @@ class Fuser {
     if (kind == OpKind::view) std::erase_if(uses, [&](const Use& use) { return look_through(node, use); });
     if (kind == OpKind::iota) std::erase_if(uses, [&](const Use& use) { return !read_at(use).from_memory; });
     if (uses.empty() && !results_.contains(&node)) return;
+    if (kind == OpKind::elementwise && traits_[node.id].is_light() && join_every_reader(node)) return;
     const bool may_join =
         kind != OpKind::view && kind != OpKind::iota && kind != OpKind::update && !node.is(Op::contiguous);
     const bool has_joined = may_join && ((!uses.empty() && join_earliest_reader(node)) || join_sibling(node));
@@ -237,6 +234,29 @@ class Fuser {
     }
   }
 
+  /// Has each reader make the value for itself, if there are several and all can.
+  bool join_every_reader(Node& node) {
+    const std::vector<Use> uses = uses_[node.id];
+    const auto are_alike = [&](const Use& a, const Use& b) {
+      return a.group == b.group && same_positions(read_at(a).window, read_at(b).window);
+    };
+    const auto can_make_it = [&](const Use& use) {
+      const Read& read = read_at(use);
+      return !read.from_memory && !read.is_offset && groups_[use.group].members.size() < most_members;
+    };
+    if (results_.contains(&node) || !std::ranges::all_of(uses, can_make_it) ||
+        std::ranges::all_of(uses, [&](const Use& use) { return are_alike(use, uses[0]); }))
+      return false;
+    for (const Use& use : uses) {
+      const Use& first = *std::ranges::find_if(uses, [&](const Use& other) { return are_alike(use, other); });
+      const auto members = static_cast<int>(groups_[use.group].members.size());
+      read_at(use).member = &first == &use ? members : read_at(first).member;
+      const OpenWindow position = read_at(use).window;
+      if (&first == &use) add_member(use.group, node, position, position, false);
+    }
+    return true;
+  }
+
   bool join_earliest_reader(Node& node) {
     const std::vector<Use> uses = uses_[node.id];
     const Use first = std::ranges::max(uses, {}, &Use::group);
@@ -271,7 +291,7 @@ class Fuser {
   /// Joins the next group to run if both are plain elementwise work on one operand, which is then read once.
   bool join_sibling(Node& node) {
     if (groups_.empty() || node.op->kind != OpKind::elementwise || committed_.contains(&node) ||
-        row_length_[node.id] > 1)
+        traits_[node.id].row_length > 1)
       return false;
     const int index = static_cast<int>(groups_.size()) - 1;
     const Group& group = groups_.back();
@@ -294,10 +314,14 @@ class Fuser {
 
   std::optional<OpenWindow> admit_elementwise(Group& group, const Node& node, const OpenWindow& position,
                                               const Coverage& coverage, bool is_stored) const {
-    const Length row_length = row_length_[node.id];
+    const Length row_length = traits_[node.id].row_length;
     const bool is_per_element = coverage.repeat_count == 1;
     // A value that comes from a reduction is left to start a group that the reduction can join.
     if (is_per_element && row_length > 1 && (group.reduces() || group.has_contraction)) return std::nullopt;
+    // So is one that takes its rows' statistics, as a norm's gradient does, rather than join a sum of
+    // columns.
+    if (is_stored && traits_[node.id].reads_row_statistics && sums_columns(group, position))
+      return std::nullopt;
     const bool starts_rows = !is_per_element && row_length == coverage.repeat_count && !group.reduces() &&
                              !group.has_contraction && !group.commits &&
                              (!turns_rows(group, coverage.repeats) || is_small(row_length, 1024));
@@ -367,7 +391,7 @@ class Fuser {
     for (int index = 0; index < std::ssize(groups_); ++index) {
       goes_last[index] =
           groups_[index].commits && std::ranges::all_of(groups_[index].members, [&](const Member& member) {
-            return std::ranges::all_of(uses_[member.node->id], [&](const Use& use) {
+            return !member.is_stored || std::ranges::all_of(uses_[member.node->id], [&](const Use& use) {
               return use.group == index || goes_last[use.group];
             });
           });
@@ -384,7 +408,7 @@ class Fuser {
   const Target& target_;
   std::vector<Node*> nodes_;
   std::vector<std::vector<Use>> uses_;
-  Lengths row_length_;
+  std::vector<Traits> traits_;
   std::unordered_set<const Node*> results_;
   std::unordered_set<const Node*> committed_;
   std::vector<Group> groups_;

@@ -73,5 +73,9 @@ std::optional<OpenKernel> with_space(OpenKernel kernel, const Lengths& shape);
 
 /// Sets `reads`, `writes` and `can_fail` from the work.
 void summarize(OpenStep& step);
+/// Whether the two may run in either order.
+bool are_independent(const OpenStep& a, const OpenStep& b);
+/// Null unless the step is one fused kernel.
+const OpenKernel* only_kernel(const OpenStep& step);
 
 }  // namespace plait::detail

@@ -63,7 +63,7 @@ class Signer {
     add(factor.offset, factor.batch, factor.free, factor.depth);
   }
   void add(const OpenContraction& step) {
-    add(step.dtype, step.a, step.b, step.packed_width, step.epilogue);
+    add(step.dtype, step.a, step.b, step.packed_width, step.epilogue, step.prologue, step.followers);
     if (step.packing) append_identity(*step.packing, key);
     if (step.form) append_identity(*step.form, key);
   }

@@ -87,9 +87,12 @@ class Scheduler final : KernelContext {
       commits.push_back({&write, home, buffer_of(write.value)});
       if (write.variable) program_.weights->variables[program_.buffers[home].index].is_written = true;
     }
+    if (target_.optimizes()) merge_reductions(program_);
     hasten_collectives(program_);
     commit_writes(program_, commits, target_);
     if (dataflow_.cache_length != 0) put_cache_copies_first(program_, dataflow_.caches);
+    join_neighbours(program_, target_);
+    if (target_.optimizes()) overwrite_dying_operands(program_);
     merge_like_steps(program_);
     for (OpenStep& step : program_.steps) {
       step.is_open = std::ranges::any_of(joined(step.reads, step.writes), [&](int buffer) {

@@ -11,10 +11,13 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-std::span<OpenKernel> kernels_of(OpenStep& step) {
-  if (auto* fused = std::get_if<OpenFusedStep>(&step.work)) return fused->kernels;
-  if (auto* contraction = std::get_if<OpenContraction>(&step.work)) return {&contraction->epilogue, 1};
-  return {};
+std::vector<OpenKernel*> kernels_of(OpenStep& step) {
+  std::vector<OpenKernel*> kernels;
+  const auto add = [&](OpenKernel& kernel) { kernels.push_back(&kernel); };
+  if (auto* fused = std::get_if<OpenFusedStep>(&step.work)) std::ranges::for_each(fused->kernels, add);
+  if (auto* product = std::get_if<OpenContraction>(&step.work))
+    OpenContraction::for_each_kernel(*product, add);
+  return kernels;
 }
 
 bool is_whole_copy(const OpenStep& step, int source, int destination, const Length& bytes) {
@@ -44,7 +47,7 @@ bool overwrites_elementwise(const OpenStep& step, int old_buffer, int new_buffer
              kernel.instructions,
              [&](const Instruction& load) {
                return !touches(load, old_buffer) ||
-                      (load.kind == Kind::load &&
+                      (load.kind == Kind::load && size_of(load.dtype) == size_of(store.dtype) &&
                        kernel.accesses[load.access] == OpenAccess{old_buffer, target.strides, target.offset});
              });
 }
@@ -63,10 +66,6 @@ void share_equal_accesses(OpenKernel& kernel) {
 
 bool shares_any(const std::vector<int>& a, const std::vector<int>& b) {
   return std::ranges::find_first_of(a, b) != a.end();
-}
-
-bool are_independent(const OpenStep& a, const OpenStep& b) {
-  return !shares_any(a.writes, b.reads) && !shares_any(a.writes, b.writes) && !shares_any(a.reads, b.writes);
 }
 
 bool have_equal_code(const OpenProgram& program, const OpenStep& a, const OpenStep& b) {
@@ -96,10 +95,10 @@ void for_each_buffer(OpenStep& step, const std::function<void(int&, bool)>& visi
   const auto mention = [&](int& buffer, bool is_written) {
     if (buffer >= 0) visit(buffer, is_written);
   };
-  for (OpenKernel& kernel : kernels_of(step)) {
-    for (const Instruction& instruction : kernel.instructions) {
+  for (OpenKernel* kernel : kernels_of(step)) {
+    for (const Instruction& instruction : kernel->instructions) {
       if (instruction.access >= 0)
-        mention(kernel.accesses[instruction.access].buffer, instruction.kind == Kind::store);
+        mention(kernel->accesses[instruction.access].buffer, instruction.kind == Kind::store);
     }
   }
   if (auto* contraction = std::get_if<OpenContraction>(&step.work)) {
@@ -156,6 +155,15 @@ int last_long_work(const OpenProgram& program, const std::vector<Commit>& commit
 
 }  // namespace
 
+bool are_independent(const OpenStep& a, const OpenStep& b) {
+  return !shares_any(a.writes, b.reads) && !shares_any(a.writes, b.writes) && !shares_any(a.reads, b.writes);
+}
+
+const OpenKernel* only_kernel(const OpenStep& step) {
+  const auto* fused = std::get_if<OpenFusedStep>(&step.work);
+  return fused != nullptr && fused->kernels.size() == 1 ? fused->kernels.data() : nullptr;
+}
+
 void summarize(OpenStep& step) {
   step.reads.clear();
   step.writes.clear();
@@ -165,10 +173,10 @@ void summarize(OpenStep& step) {
   });
   const auto* call = std::get_if<OpenCall>(&step.work);
   step.can_fail = call != nullptr && (call->check >= 0 || call->is_hosted());
-  for (OpenKernel& kernel : kernels_of(step)) {
-    share_equal_accesses(kernel);
+  for (OpenKernel* kernel : kernels_of(step)) {
+    share_equal_accesses(*kernel);
     step.can_fail |= std::ranges::any_of(
-        kernel.instructions, [](const Instruction& instruction) { return instruction.check >= 0; });
+        kernel->instructions, [](const Instruction& instruction) { return instruction.check >= 0; });
   }
 }
 
@@ -238,6 +246,42 @@ void commit_writes(OpenProgram& program, const std::vector<Commit>& commits, con
   }
   is_dropped.resize(steps.size());
   std::erase_if(steps, [&](const OpenStep& step) -> bool { return is_dropped[&step - steps.data()]; });
+}
+
+void overwrite_dying_operands(OpenProgram& program) {
+  // Smaller ones seldom decide the arena's size.
+  constexpr int64_t least_bytes = 32 << 20;
+  std::vector<std::vector<int>> users(program.buffers.size());
+  for (int index = 0; const OpenStep& step : program.steps) {
+    for (const int buffer : joined(step.reads, step.writes)) users[buffer].push_back(index);
+    ++index;
+  }
+  const auto is_large = [&](int buffer) {
+    const OpenProgram::OpenBuffer& found = program.buffers[buffer];
+    return found.role == Buffer::Role::arena && found.bytes.is_fixed() && found.bytes >= least_bytes;
+  };
+  for (int index = 0; index < std::ssize(program.steps); ++index) {
+    const OpenStep& step = program.steps[index];
+    const OpenKernel* kernel = only_kernel(step);
+    if (kernel == nullptr) continue;
+    const Instruction& store = kernel->instructions.back();
+    const int result = kernel->accesses[store.access].buffer;
+    if (!is_large(result) || users[result].front() != index ||
+        program.buffers[result].bytes != kernel->rows() * size_of(store.dtype))
+      continue;
+    const auto dying = std::ranges::find_if(step.reads, [&](int buffer) {
+      return is_large(buffer) && users[buffer].back() == index && !contains(step.writes, buffer) &&
+             program.buffers[buffer].bytes == program.buffers[result].bytes &&
+             overwrites_elementwise(step, buffer, result);
+    });
+    if (dying == step.reads.end()) continue;
+    const int taken = *dying;
+    for (const int user : users[taken] = users[result]) {
+      for_each_buffer(program.steps[user],
+                      [&](int& buffer, bool) { buffer = buffer == result ? taken : buffer; });
+      summarize(program.steps[user]);
+    }
+  }
 }
 
 void merge_like_steps(OpenProgram& program) {

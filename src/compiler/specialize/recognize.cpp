@@ -136,12 +136,13 @@ class Recognizer : Matcher {
   }
 
   /// Takes factors off the query and the key, and tells whether there were any. They may be there to keep the
-  /// product from overflowing, so the whole scale must then come first, and shrink.
+  /// product from overflowing, so the whole scale must then come first, and shrink. The tensor cores
+  /// apply it last, which only `f16` leaves room for.
   bool gather_scales(Scores& scores) const {
     Scores bare = scores;
     const double factor = strip_scale(bare.q) * strip_scale(bare.k);
     bare.scale *= factor;
-    if (is_half(scores.q.dtype()) || factor == 1 || std::abs(bare.scale) > std::min(1.0, std::abs(factor)))
+    if (scores.q.dtype() == bf16 || factor == 1 || std::abs(bare.scale) > std::min(1.0, std::abs(factor)))
       return false;
     scores = bare;
     return true;

@@ -175,6 +175,13 @@ bool detail::is_unpacked_4bit(const Tensor& x) {
   return node->is(Op::unpack_4bit);
 }
 
+std::optional<double> detail::single_number(const Tensor& x) {
+  const Node* node = &node_of(x);
+  while (node->op->window || node->is(Op::view)) node = node->inputs[0].node;
+  if (!node->is(Op::constant) || node->results[0].count() != 1) return std::nullopt;
+  return node->attributes.array().item<double>();
+}
+
 OpTable detail::quantization_ops() {
   return {
       {.id = Op::quantize,

@@ -27,6 +27,12 @@ namespace plait::detail {
 
 inline bool is_byte(DType dtype) { return dtype == i8 || dtype == u8; }
 
+/// What makes a level of this type unsigned.
+inline int64_t level_offset(DType dtype, int64_t bits) { return dtype == i8 ? int64_t{1} << (bits - 1) : 0; }
+
+/// The number that `x` repeats, if it is one constant in another shape.
+std::optional<double> single_number(const Tensor& x);
+
 /// Whether `x` holds elements of what `unpack_4bit` gave.
 bool is_unpacked_4bit(const Tensor& x);
 

@@ -28,6 +28,20 @@ Types infer_cross_entropy(const Call& call) {
   return TensorType{call.dtype(0), shape};
 }
 
+/// `x`, which broadcasts against the labels, or 0 where they are ignored.
+Tensor unless_ignored(const Call& call, const Tensor& x) {
+  return call->has("ignored_index") ? where(call[1].to(i64) == call->integer("ignored_index"), 0, x) : x;
+}
+
+/// For class labels. It has the logits' shape.
+Tensor is_label(const Call& call) {
+  const int axis = axis_of(call);
+  const Length classes = call.lengths(0)[axis];
+  const Tensor labels = checked_index(unless_ignored(call, call[1]).expand_dims(axis), 0, classes, "label");
+  const DType counter = classes < (1 << 24) ? f32 : i64;
+  return labels.to(counter) == call.graph().iota(call[0].shape(), axis, counter);
+}
+
 Tensor decompose_cross_entropy(const Call& call) {
   const int axis = axis_of(call);
   const double smoothing = label_smoothing(call);
@@ -37,19 +51,24 @@ Tensor decompose_cross_entropy(const Call& call) {
     return -(smoothing == 0 ? sum : sum * (1 - smoothing) + log_probabilities.mean(axis) * smoothing)
                 .to(call[0]);
   };
-  if (!is_integer(call.dtype(1))) {
-    // A class with no weight adds nothing, even where its logit is -inf.
-    const Tensor is_masked = (call[1] == 0) & is_inf(log_probabilities);
-    return smoothed_loss(where(is_masked, 0, log_probabilities) * widened(call[1]));
-  }
-  const auto unless_ignored = [&](const Tensor& x) {
-    return call->has("ignored_index") ? where(call[1].to(i64) == call->integer("ignored_index"), 0, x) : x;
-  };
-  const Length classes = call.lengths(0)[axis];
-  const Tensor labels = checked_index(unless_ignored(call[1]).expand_dims(axis), 0, classes, "label");
-  const DType counter = classes < (1 << 24) ? f32 : i64;
-  const Tensor is_label = labels.to(counter) == call.graph().iota(call[0].shape(), axis, counter);
-  return unless_ignored(smoothed_loss(where(is_label, log_probabilities, 0)));
+  if (is_integer(call.dtype(1)))
+    return unless_ignored(call, smoothed_loss(where(is_label(call), log_probabilities, 0)));
+  // A class with no weight adds nothing, even where its logit is -inf.
+  const Tensor is_masked = (call[1] == 0) & is_inf(log_probabilities);
+  return smoothed_loss(where(is_masked, 0, log_probabilities) * widened(call[1]));
+}
+
+/// Class labels add up to 1, so that it needs no sum of its own.
+Tensor cross_entropy_gradient(const Backward& node) {
+  const int axis = axis_of(node);
+  const double smoothing = label_smoothing(node);
+  Tensor shares = exp(widened(node[0]).log_softmax(axis));
+  Tensor wanted = is_integer(node.dtype(1)) ? is_label(node).to(shares) : widened(node[1]);
+  if (smoothing != 0)
+    wanted = wanted * (1 - smoothing) +
+             constant(node.graph(), smoothing, shares.dtype()) / number_like(node.lengths(0)[axis], shares);
+  if (!is_integer(node.dtype(1))) shares = shares * wanted.sum(axis, true);
+  return ((shares - wanted) * widened(unless_ignored(node, node.gradient())).expand_dims(axis)).to(node[0]);
 }
 
 Types infer_loss(const Call& call) {
@@ -102,7 +121,9 @@ OpTable detail::loss_ops() {
       {.id = Op::softmax_cross_entropy,
        .signature = "logits, labels; axis: integer, label_smoothing?: real, ignored_index?: integer",
        .infer = infer_cross_entropy,
-       .decompose = decompose_cross_entropy},
+       .decompose = decompose_cross_entropy,
+       .gradient = cross_entropy_gradient,
+       .operands_with_gradient_rule = 1},
       {.id = Op::binary_cross_entropy,
        .signature = "probabilities, labels",
        .infer = infer_loss,

@@ -66,7 +66,7 @@ class Estimate {
   }
 
   void operator()(const ContractionStep& product) {
-    add(product.epilogue);
+    ContractionStep::for_each_kernel(product, [&](const Kernel& kernel) { add(kernel); });
     touch(product.a.buffer, product.batches() * product.rows() * product.depth(), product.dtype);
     touch(product.b.buffer, product.batches() * product.columns() * product.depth(), product.dtype);
     profile_.operations += 2.0 * product.epilogue.rows() * product.depth();

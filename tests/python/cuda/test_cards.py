@@ -39,7 +39,13 @@ def on_cards(stand_in):
 
 
 @pytest.mark.parametrize(
-    "file", ["cuda/test_cuda_kernels.py", "cuda/test_cuda_layers.py", "ops/test_large_operations.py"]
+    "file",
+    [
+        "cuda/test_cuda_decoding.py",
+        "cuda/test_cuda_kernels.py",
+        "cuda/test_cuda_layers.py",
+        "ops/test_large_operations.py",
+    ],
 )
 def test_the_graphs_of_the_gpu_tests_fit_every_card(on_cards, file):
     plugins = ["-p", "every_card", "-p", "no:cacheprovider"]

@@ -4,6 +4,7 @@ import numpy as np
 import oracles
 import pytest
 from attention_problem import MASKS, assert_is_attention, attend, attend_with_gradients, attention_operands
+from gpu_graphs import on_gpu, plan_of, signs
 from harness import (
     assert_all_close,
     assert_close,
@@ -20,19 +21,6 @@ from harness import (
 import plait
 
 pytestmark = pytest.mark.only_on("cuda")
-
-
-def on_gpu(build, *arrays, **options):
-    return evaluate(build, arrays, "cuda", **options)
-
-
-def plan_of(build, *arrays):
-    return compile_for("cuda", trace(build, arrays)[0]).specialize().text
-
-
-def signs(shape, dtype, seed=0):
-    """-1, 0 and 1, whose sums of products are exact in any order."""
-    return np.random.default_rng(seed).integers(-1, 2, shape).astype(dtype)
 
 
 def scaled(shape, dtype, seed=1):
@@ -70,48 +58,6 @@ def test_16_bit_dense_layers_with_an_epilogue(rows, depth, columns, dtype):
 def test_16_bit_weights_of_odd_sizes(depth, columns):
     x, weight = signs((2, 150, depth), "float16"), signs((depth, columns), "float16", 1)
     assert_same(*on_gpu(lambda a: a @ a.graph.constant(weight), x), widen(x) @ widen(weight))
-
-
-@pytest.mark.parametrize(
-    ("rows", "depth", "columns", "dtype"), [(1, 4104, 1032, "float16"), (7, 520, 8200, "bfloat16")]
-)
-def test_a_few_16_bit_rows_times_large_weights(rows, depth, columns, dtype):
-    x, weight = signs((rows, 8 + depth), dtype), signs((depth, columns), dtype, 1)
-    bias = signs(columns, dtype, 2)
-    (result,) = on_gpu(lambda a, b: (a[:, 8:] @ a.graph.constant(weight) + b).relu(), x, bias)
-    product = (widen(x[:, 8:]) @ widen(weight)).astype(dtype)
-    assert_same(result, np.maximum(widen(product) + widen(bias), 0))
-
-
-@pytest.mark.parametrize("precision", ["float16", "bfloat16", "float32"])
-@pytest.mark.parametrize(
-    ("rows", "depth", "dtype", "bits", "block", "has_zero"),
-    [
-        (1, 2600, "int8", 8, 0, False),
-        (9, 40, "uint8", 8, 0, True),
-        (16, 1184, "int8", 4, 32, True),
-        (13, 1344, "int8", 8, 64, True),
-        (32, 4352, "uint8", 4, 256, False),
-    ],
-)
-def test_quantised_weights_stay_quantised(rows, depth, dtype, bits, block, has_zero, precision):
-    rng, columns = np.random.default_rng(0), 102
-    lowest, groups = -(2 ** (bits - 1)) * (dtype == "int8"), -(-depth // (block or depth))
-    levels, zero = (
-        rng.integers(lowest, lowest + 2**bits, (n, columns)).astype(dtype) for n in (depth, groups)
-    )
-    # Powers of two, so that every product and sum is exact.
-    scale, x = (2.0 ** rng.integers(-6, -3, zero.shape)).astype(precision), signs((rows, depth), precision)
-
-    def build(a):
-        stored, scales, zeros = map(a.graph.constant, (levels, scale, zero))
-        stored = plait.unpack_4bit(plait.pack_4bit(stored), dtype) if bits == 4 else stored
-        options = {"axis": 0, "block_size": block or depth, "zero_point": zeros if has_zero else None}
-        return a @ plait.dequantize(stored, scales, **options)
-
-    zeros, scales = (np.repeat(p.astype("f8"), block or depth, 0)[:depth] for p in (zero * has_zero, scale))
-    assert_close(*on_gpu(build, x), widen(x) @ ((levels - zeros) * scales), 0.25)
-    assert ("quantized_matmul" in plan_of(build, x)) == (rows <= (16 if precision == "float32" else 32))
 
 
 def test_a_16_bit_product_of_batches_and_slices():

@@ -135,19 +135,26 @@ struct Results {
     }
   }
 
-  /// Joins `count` rows of parts, which are `step` apart, for one column.
-  template <bool is_final>
-  void join(Index query, int column, const f32* rows, Index step, int count) const {
-    f32 largest = -infinity(), total = 0, sum = 0;
+  struct Mixture {
+    f32 sum = 0, largest = -infinity(), total = 0;
+  };
+  /// Of `count` rows of parts, which are `step` apart, for one column.
+  static Mixture mix(int column, const f32* rows, Index step, int count) {
+    Mixture all;
 #pragma unroll 8
-    for (int i = 0; i < count; ++i) largest = fmax(largest, rows[i * step + Plan::value_width]);
+    for (int i = 0; i < count; ++i) all.largest = fmax(all.largest, rows[i * step + Plan::value_width]);
 #pragma unroll 8
     for (int i = 0; i < count; ++i) {
-      const f32 weight = weight_of(rows[i * step + Plan::value_width], largest);
-      total = fma(weight, rows[i * step + Plan::value_width + 1], total);
-      sum = fma(weight, rows[i * step + column], sum);
+      const f32 weight = weight_of(rows[i * step + Plan::value_width], all.largest);
+      all.total = fma(weight, rows[i * step + Plan::value_width + 1], all.total);
+      all.sum = fma(weight, rows[i * step + column], all.sum);
     }
-    put<1, is_final>(query, column, {sum}, largest, total);
+    return all;
+  }
+  template <bool is_final>
+  void join(Index query, int column, const f32* rows, Index step, int count) const {
+    const Mixture all = mix(column, rows, step, count);
+    put<1, is_final>(query, column, {all.sum}, all.largest, all.total);
   }
 };
 
@@ -163,7 +170,7 @@ struct Attention {
   Index first_query, queries, first_key, end_key;
 };
 
-/// For one query, as in decoding. A team of threads holds a row, a vector each, and the teams share the keys.
+/// For one query in `f32`. A team of threads holds a row, a vector each, and the teams share the keys.
 template <int threads, class Plan, class Mask>
 void attend_by_row(const Attention<Plan, Mask>& work) {
   using T = typename Plan::T;

@@ -28,7 +28,7 @@ Launches attention_gradient_launches(const CallStep& step, const StepContext& co
 std::optional<LibraryWork> library_attention(const CallStep& step, const StepContext& context,
                                              const LibraryContext& library);
 
-/// Whether a block takes one query without the tensor cores, rather than a tile of them.
+/// Whether a block takes one query of a head, rather than a tile of them.
 inline bool attends_by_row(DType dtype, const Length& queries) { return dtype == f32 || queries == 1; }
 template <class List>
 auto rows_of(const List& shape) {

@@ -12,6 +12,28 @@ using namespace attend;
 constexpr int64_t block_threads = 128;
 /// What the keys are cut into parts by.
 constexpr int64_t key_run = 64;
+/// Of `attend_by_group`.
+constexpr int64_t group_threads = 256, largest_group = 8;
+
+/// For a step with one query: the heads that share their keys become the queries.
+CallStep with_heads_as_queries(CallStep step) {
+  const auto heads = std::ssize(step.inputs[q].window.shape) - 3;
+  const auto is_shared = [&](Input input) {
+    return step.inputs[input].buffer < 0 || step.inputs[input].window.strides[heads] == 0;
+  };
+  if (heads < 0 || step.attributes.flag("is_causal") ||
+      !std::ranges::all_of(std::array{k, v, key_ends}, is_shared))
+    return step;
+  for (const Input input : {q, k, v, mask, key_ends, open_keys, seen}) {
+    Window& window = step.inputs[input].window;
+    if (step.inputs[input].buffer < 0) continue;
+    const int64_t dropped = input == k || input == v ? heads : heads + 1;
+    window.shape.erase(window.shape.begin() + dropped);
+    window.strides.erase(window.strides.begin() + dropped);
+  }
+  step.attributes.set("heads_inside", false);
+  return step;
+}
 
 /// How a kernel on the tensor cores cuts up its work. `row_tiles.cu` explains it.
 struct Tiling {
@@ -38,11 +60,17 @@ struct Tiling {
 class AttentionWriter {
  public:
   AttentionWriter(const CallStep& step, const StepContext& context)
-      : step_(step),
+      : is_grouped_(step.op->id == Op::attend && is_half(step.inputs[q].dtype) &&
+                    rows_of(step.inputs[q].window.shape) == 1),
+        step_(is_grouped_ ? with_heads_as_queries(step) : step),
         hardware_(context.hardware),
         scratch_(context.scratch),
         is_open_(context.is_open),
         part_keys_(keys()) {
+    if (is_grouped_) {
+      share_out_group();
+      return;
+    }
     // Joining parts takes a second launch, which a few hundred keys do not pay for.
     if (step.op->id != Op::attend || keys() <= (block_queries() == 1 ? 4 : 8) * key_run) return;
     const int64_t wanted_blocks = int64_t{context.hardware.processors} * (block_queries() == 1 ? 8 : 2);
@@ -51,8 +79,9 @@ class AttentionWriter {
   }
 
   Launches forward() const {
-    if (parts() == 1) return {{attention()}};
-    return {{attention(), join_parts()}, batches() * parts() * part_size() * bytes_in(f32)};
+    const KernelLaunch first = is_grouped_ ? attention_by_group() : attention();
+    if (parts() == 1) return {{first}};
+    return {{first, join_parts()}, batches() * parts() * part_size() * bytes_in(f32)};
   }
   Launches backward() const {
     Launches launches = {{find_facts(), gradients(true), gradients(false)},
@@ -62,6 +91,16 @@ class AttentionWriter {
   }
 
  private:
+  /// Few heads leave processors idle, so a cluster shares their keys. Only very many are worth a second
+  /// launch.
+  void share_out_group() {
+    const int64_t wanted = std::max<int64_t>(hardware_.processors / (batches() * query_tiles()), 1);
+    if (hardware_.has_clusters() && keys() > 4 * key_run)
+      cluster_ = std::min<int64_t>(std::bit_floor<std::uint64_t>(wanted), knob("AC", max_cluster_blocks));
+    const int64_t parts = std::min(wanted / cluster_, keys() / (cluster_ * (cluster_ > 1 ? 8 : 4) * key_run));
+    part_keys_ = round_up(ceil_div(keys(), std::clamp<int64_t>(parts, 1, 64)), key_run);
+  }
+
   const Shape& shape(Input input) const { return step_.inputs[input].window.shape; }
   int64_t batch_rank() const { return std::ssize(shape(q)) - 2; }
   int64_t batches() const { return element_count(part(shape(q), 0, batch_rank())); }
@@ -70,6 +109,7 @@ class AttentionWriter {
   int64_t key_width() const { return shape(k).back(); }
   int64_t value_width() const { return shape(v).back(); }
   int64_t block_queries() const {
+    if (is_grouped_) return std::min(queries(), largest_group);
     return attends_by_row(step_.inputs[q].dtype, queries()) ? 1 : forward_tiling().own_rows;
   }
   int64_t query_tiles() const { return ceil_div(queries(), block_queries()); }
@@ -172,23 +212,51 @@ class AttentionWriter {
         join({result(0, q, v, out), kept.buffer < 0 ? "{}" : planes(out.output(kept), out), own_part}));
   }
 
+  /// Tells a block, which is `number`, its batch, its first query and its part of the keys.
+  void locate_block(std::string_view number, KernelWriter& out) const {
+    out.line("Index batch = {};", number);
+    out.line("const Index first = {}.split(batch) * {};", out.divisor(query_tiles()), block_queries());
+    out.line("const Index part = {}.split(batch);", out.divisor(parts()));
+    out.line("const Index part_keys = {}, room = {};", out.index(part_keys_), out.index(keys()));
+    out.line("const Matrix<const Plan::T> k = {}, v = {};", input(k, out), input(v, out));
+  }
+
+  /// The keys end where they do for the first `bounded` queries. Gives the arguments that say so.
+  std::string define_work(int64_t bounded, KernelWriter& out) const {
+    define_mask(out);
+    std::string own_queries = format("<{}, decltype(mask)>(first, {}, room)", bounded, out.index(queries()));
+    out.line("const Index limit = bounds.end{};", own_queries);
+    out.line("const Attention<Plan, decltype(mask)> work = {{{}}};",
+             join({input(q, out), "k", "v", "mask", results(out),
+                   out.number(step_.attributes.real("scale"), f32), "first", out.index(queries()),
+                   "part * part_keys", "least(part * part_keys + part_keys, limit)"},
+                  ",\n"));
+    return own_queries;
+  }
+
+  KernelLaunch attention_by_group() const {
+    KernelWriter out = start("attention", "attention_group.cu",
+                             format("static constexpr int threads = {}, group = {}, cluster = {};\n",
+                                    group_threads, block_queries(), cluster_));
+    out.awaits_by_itself();
+    locate_block(format("blockIdx.x / {}", cluster_), out);
+    out.line("KeyRun<Plan>::approach(k, v, part * part_keys, room);\nawait_earlier_kernels();");
+    define_work(1, out);
+    out.call("attend_by_group", {"work", "room"});
+    out.keep_resident(widest() <= 128 ? 2 : 1);
+    KernelLaunch launch = out.finish(batches() * parts() * query_tiles() * cluster_, group_threads, cluster_);
+    launch.source.shared_bytes = static_cast<unsigned>(group_threads / warp_size * block_queries() *
+                                                       (value_width() + 2) * bytes_in(f32));
+    launch.source.leaves_room = knob("CARVE", 1);
+    return launch;
+  }
+
   KernelLaunch attention() const {
     const Tiling tiling = block_queries() == 1 ? Tiling() : forward_tiling();
     KernelWriter out = start("attention", "attention_tiles.cu", tiling.settings());
     // The last queries have the most keys under a causal mask, so they go first.
-    out.line("Index batch = gridDim.x - 1 - blockIdx.x;");
-    out.line("const Index first = {}.split(batch) * {};", out.divisor(query_tiles()), block_queries());
-    out.line("const Index part = {}.split(batch);", out.divisor(parts()));
-    out.line("const Index part_keys = {};", out.index(part_keys_));
-    define_mask(out);
-    const std::string own_queries = format("<{}, decltype(mask)>({})", block_queries(),
-                                           join({"first", out.index(queries()), out.index(keys())}));
-    out.line("const Index limit = bounds.end{};", own_queries);
-    out.line("const Attention<Plan, decltype(mask)> work = {{{}}};",
-             join({input(q, out), input(k, out), input(v, out), "mask", results(out),
-                   out.number(step_.attributes.real("scale"), f32), "first", out.index(queries()),
-                   "part * part_keys", "least(part * part_keys + part_keys, limit)"},
-                  ",\n"));
+    locate_block("gridDim.x - 1 - blockIdx.x", out);
+    const std::string own_queries = define_work(block_queries(), out);
     if (block_queries() == 1) {
       out.call(format("attend_by_row<{}>", tiling.threads()), {"work"});
     } else {
@@ -253,12 +321,14 @@ class AttentionWriter {
     return launch;
   }
 
-  const CallStep& step_;
+  bool is_grouped_;
+  CallStep step_;
   Hardware hardware_;
   int scratch_;
   bool is_open_;
   /// The keys that one block takes.
   int64_t part_keys_;
+  int64_t cluster_ = 1;
 };
 
 }  // namespace

@@ -20,18 +20,25 @@ bool writes_buffer(const Kernel& kernel, int buffer) {
 
 }  // namespace
 
-bool is_packed(const KernelAccess& access, int64_t lanes) {
+bool is_packed(const KernelAccess& access, int64_t lanes, int64_t axis) {
   const auto is_aligned = [&](int64_t distance) { return distance % lanes == 0; };
-  return access.strides.back() == 1 && is_aligned(access.offset) &&
-         std::all_of(access.strides.begin(), access.strides.end() - 1, is_aligned);
+  const auto own = (axis < 0 ? access.strides.end() : access.strides.begin()) + axis;
+  return *own == 1 && is_aligned(access.offset) && std::all_of(access.strides.begin(), own, is_aligned) &&
+         std::all_of(own + 1, access.strides.end(), is_aligned);
 }
 
 int64_t preferred_lanes(const Kernel& kernel) {
-  const bool is_narrow = std::ranges::all_of(kernel.instructions, [&](const Instruction& instruction) {
-    return !touches_memory(instruction) || kernel.accesses[instruction.access].strides.back() == 0 ||
-           size_of(instruction.dtype) <= 2;
-  });
-  return is_narrow ? 8 : 4;
+  // What repeats, such as a number for each channel, comes from the cache.
+  int64_t widest = 0;
+  for (const Instruction& instruction : kernel.instructions) {
+    if (!touches_memory(instruction) || instruction.per_row) continue;
+    const Strides& strides = kernel.accesses[instruction.access].strides;
+    bool repeats = false;
+    for (std::size_t axis = 0; instruction.kind == load && axis < strides.size(); ++axis)
+      repeats |= strides[axis] == 0 && kernel.shape[axis] > 1;
+    if (!repeats) widest = std::max(widest, bytes_in(instruction.dtype));
+  }
+  return widest <= 2 ? 8 : 4;
 }
 
 InstructionWriter::InstructionWriter(KernelWriter& out, std::span<const Kernel> kernels,
@@ -91,7 +98,7 @@ std::string InstructionWriter::constant(int index) {
 std::string InstructionWriter::distance(const Instruction& instruction, bool in_lane) const {
   const std::vector<std::string>& strides = strides_[instruction.access];
   const std::string first = position(strides, instruction.per_row ? kernel_.kept_rank() : strides.size());
-  return in_lane ? format("{} + lane * {}", first, strides.back()) : first;
+  return in_lane ? format("{} + lane * {}", first, strides[lane_axis(kernel_)]) : first;
 }
 
 std::string InstructionWriter::computation(int index) const {
@@ -113,13 +120,14 @@ std::string InstructionWriter::store_condition(const Instruction& instruction,
   const bool is_guarded = std::ranges::any_of(kernels_, [&](const Kernel& kernel) {
     return contains(context_.guarded_buffers, kernel.accesses[instruction.access].buffer);
   });
-  return format("{}{}", condition, is_guarded ? " && !failed" : "");
+  const bool is_shared = local_buffer_ >= 0 && kernel_.accesses[instruction.access].buffer != local_buffer_;
+  return format("{}{}{}", condition, is_guarded ? " && !failed" : "", is_shared ? " && blockIdx.x == 0" : "");
 }
 
 bool InstructionWriter::moves_vectors(const Instruction& instruction, const Tile& tile) const {
   if (instruction.kind != load && (instruction.kind != store || instruction.operands[1] >= 0)) return false;
   return std::ranges::all_of(kernels_, [&](const Kernel& kernel) {
-    return is_packed(kernel.accesses[instruction.access], tile.lanes);
+    return is_packed(kernel.accesses[instruction.access], tile.lanes, lane_axis(kernel));
   });
 }
 
@@ -157,25 +165,49 @@ void InstructionWriter::write_once(const std::vector<int>& instructions, std::st
 void InstructionWriter::keep(int index, const Tile& tile) {
   if (contains(kept_, index)) return;
   kept_.push_back(index);
-  out_.line("{} kept{}[{}][{}];", wide_type(kernel_.instructions[index].dtype), index, tile.chunks,
+  const Instruction& instruction = kernel_.instructions[index];
+  out_.line("{} kept{}[{}][{}];", wide_type(instruction.dtype), index, instruction.per_row ? 1 : tile.chunks,
             tile.lanes);
+}
+
+void InstructionWriter::load_ahead(const std::vector<int>& instructions, const Tile& tile, bool settled) {
+  for (const int index : instructions) {
+    const Instruction& instruction = kernel_.instructions[index];
+    if (instruction.kind != load ||
+        context_.is_settled(kernel_.accesses[instruction.access].buffer) != settled)
+      continue;
+    write_loads({index}, tile);
+    loaded_.push_back(index);
+  }
+}
+
+void InstructionWriter::localize(int buffer, const std::string& array) {
+  local_buffer_ = buffer;
+  for (std::size_t index = 0; index < arguments_.size(); ++index) {
+    const int access = kernel_.instructions[index].access;
+    if (access >= 0 && kernel_.accesses[access].buffer == buffer)
+      arguments_[index] = format("({} + {})", array, kernel_.accesses[access].offset);
+  }
 }
 
 void InstructionWriter::write_loads(const std::vector<int>& instructions, const Tile& tile) {
   for (const int index : instructions) {
     const Instruction& instruction = kernel_.instructions[index];
-    if (instruction.kind != load) continue;
+    if (instruction.kind != load || contains(loaded_, index)) continue;
     const std::string address = format("{} + {}", arguments_[index], distance(instruction, false));
     out_.line("Pack<{}, {}> loaded{}[{}];", stored_type(instruction.dtype), tile.lanes, index, tile.chunks);
     out_.line("UNROLL for (int chunk = 0; chunk < {}; ++chunk) {{\n{}", tile.chunks, tile.locate);
-    out_.line("loaded{}[chunk] = load<{}>({}{});\n}}", index, tile.lanes, address,
-              moves_vectors(instruction, tile) ? "" : ", " + strides_[instruction.access].back());
+    out_.line(
+        "loaded{}[chunk] = load<{}>({}{});\n}}", index, tile.lanes, address,
+        moves_vectors(instruction, tile) ? "" : ", " + strides_[instruction.access][lane_axis(kernel_)]);
   }
 }
 
 void InstructionWriter::write_lane(const std::vector<int>& instructions, const Tile& tile) {
   for (const int index : kept_) {
-    if (!contains(instructions, index)) out_.line("const auto& v{0} = kept{0}[chunk][lane];", index);
+    const Instruction& instruction = kernel_.instructions[index];
+    if (!contains(instructions, index) || instruction.kind == reduce)
+      out_.line("auto& v{0} = kept{0}[{1}][lane];", index, instruction.per_row ? "0" : "chunk");
   }
   for (const int index : instructions) {
     const Instruction& instruction = kernel_.instructions[index];
@@ -185,7 +217,8 @@ void InstructionWriter::write_lane(const std::vector<int>& instructions, const T
     } else {
       write_instruction(index, "valid", true);
     }
-    if (contains(kept_, index)) out_.line("kept{0}[chunk][lane] = v{0};", index);
+    if (contains(kept_, index) && instruction.kind != reduce)
+      out_.line("kept{0}[chunk][lane] = v{0};", index);
   }
 }
 

@@ -6,7 +6,7 @@
 
 namespace plait::detail::cuda {
 
-/// The elements that one thread handles at a time: `chunks` runs of `lanes` neighbours along the last axis.
+/// The elements that one thread handles at a time: `chunks` runs of `lanes` neighbours along `lane_axis`.
 struct Tile {
   int64_t chunks = 1;
   int64_t lanes = 1;
@@ -17,10 +17,14 @@ struct Tile {
   std::string after_loads = {};
 };
 
-/// Whether `lanes` elements of an access are one aligned vector, wherever along the last axis a tile starts.
-bool is_packed(const KernelAccess& access, int64_t lanes);
-/// How many neighbours along the last axis one thread should take, if their number allows it.
+/// Whether `lanes` elements of an access are one aligned vector, wherever along the axis a tile starts.
+bool is_packed(const KernelAccess& access, int64_t lanes, int64_t axis = -1);
+/// How many neighbours along `lane_axis` one thread should take, if their number allows it.
 int64_t preferred_lanes(const Kernel& kernel);
+/// The axis that runs along memory. Where it is a kept one, each lane is a row of its own.
+inline int64_t lane_axis(const Kernel& kernel) {
+  return (kernel.columns_are_contiguous ? kernel.kept_rank() : std::ssize(kernel.shape)) - 1;
+}
 
 /// Turns a kernel's instructions into statements. Instruction `i` becomes the variable `v<i>`, and the
 /// coordinate along axis `k` is expected in `c<k>`.
@@ -38,6 +42,11 @@ class InstructionWriter {
   void write_tile(const std::vector<int>& instructions, const Tile& tile);
   /// Makes a value outlast the `write_tile` that computes it, in registers.
   void keep(int instruction, const Tile& tile);
+  /// Starts those of the loads that are `settled`, or the others, for a later `write_tile`.
+  void load_ahead(const std::vector<int>& instructions, const Tile& tile, bool settled);
+  /// For a kernel that every block runs: `buffer` is the block's own `array`, and only the first block stores
+  /// anything else.
+  void localize(int buffer, const std::string& array);
 
  private:
   std::string origin(const Instruction& instruction,
@@ -63,7 +72,8 @@ class InstructionWriter {
   std::vector<std::string> arguments_;
   /// By access, then by axis.
   std::vector<std::vector<std::string>> strides_;
-  std::vector<int> kept_;
+  std::vector<int> kept_, loaded_;
+  int local_buffer_ = -1;
 };
 
 }  // namespace plait::detail::cuda

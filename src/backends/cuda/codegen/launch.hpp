@@ -23,6 +23,8 @@ struct KernelSource {
   std::string text;
   /// Dynamic shared memory. It must follow from `text`.
   unsigned shared_bytes = 0;
+  /// Whether it leaves the processor's shared memory at its largest, so that the next kernel fits beside it.
+  bool leaves_room = false;
 };
 
 /// One launch of one kernel, complete but for the addresses.

@@ -174,6 +174,36 @@ T fold_threads(T value, Fold fold) {
   return value;
 }
 
+/// The same for each of several values, in a block of `stride * count` threads.
+template <int stride, int count, class T, int lanes, class Fold>
+void fold_lanes(T (&values)[lanes], Fold fold) {
+  constexpr int step = greatest(stride, warp_size), groups = stride * count / step;
+  UNROLL for (T& value : values) value = fold_threads<stride, step / stride, step>(value, fold);
+  if constexpr (groups > 1) {
+    __shared__ T partial[groups][lanes][stride];
+    const int slot = threadIdx.x % stride;
+    UNROLL for (int lane = 0; lane < lanes; ++lane) {
+      if (threadIdx.x % step < stride) partial[threadIdx.x / step][lane][slot] = values[lane];
+    }
+    __syncthreads();
+    UNROLL for (int lane = 0; lane < lanes; ++lane) {
+      values[lane] = partial[0][lane][slot];
+      UNROLL for (int i = 1; i < groups; ++i) values[lane] = fold(values[lane], partial[i][lane][slot]);
+    }
+    __syncthreads();
+  }
+}
+
+/// Starts to bring a line into the second-level cache. Earlier kernels may still write it.
+inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+/// The same place in the shared memory of another block of the cluster.
+template <class T>
+T* in_block(T* own, int block) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(block));
+  return own;
+}
+
 inline void meet_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 /// Folds one value from each block of a cluster, and gives every thread the result.
@@ -183,8 +213,7 @@ T fold_cluster(T value, Fold fold) {
   if (threadIdx.x == 0) own = value;
   meet_cluster();
   UNROLL for (int block = 0; block < blocks; ++block) {
-    const T* theirs;
-    asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(&own), "r"(block));
+    const T* const theirs = in_block(&own, block);
     value = block == 0 ? *theirs : fold(value, *theirs);
   }
   meet_cluster();

@@ -39,6 +39,8 @@ Handle load_function(const Gpu& gpu, const KernelSource& source, const std::stri
   check(
       api.cuFuncSetAttribute(function, code::max_dynamic_shared_bytes, static_cast<int>(source.shared_bytes)),
       "reserve shared memory");
+  if (source.leaves_room)
+    check(api.cuFuncSetAttribute(function, code::shared_memory_share, 100), "reserve shared memory");
   return function;
 }
 

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
-#include "backends/cuda/matmul/thin_product.hpp"
+#include "backends/cuda/matmul/levels.hpp"
 #include "backends/shared/operands.hpp"
+#include "ops/math/quantized_matmul.hpp"
 #include "plait/ops/quantization.hpp"
 
 namespace plait::detail::cuda {
@@ -11,9 +12,6 @@ namespace {
 
 /// Without the tensor cores. Beyond this many rows, a product with a dequantised copy does better.
 constexpr int64_t most_quantized_rows = 16;
-
-/// What makes a level of this type unsigned.
-int64_t level_offset(DType dtype, int64_t bits) { return dtype == i8 ? int64_t{1} << (bits - 1) : 0; }
 
 /// Whether runs of so many 32-bit words of levels stay within a row, and within a block.
 bool has_runs_of(int64_t words, int64_t depth, const Attributes& attributes) {
@@ -26,9 +24,8 @@ bool has_runs_of(int64_t words, int64_t depth, const Attributes& attributes) {
 std::optional<Tensors> with_packed_weights(const Call& call) {
   const Attributes& attributes = call.node().attributes;
   if (attributes.has("is_packed") || call.dtype(0) == f64) return std::nullopt;
-  const bool is_thin = suits_thin_product(call);
-  if (!is_thin &&
-      (call.lengths(0)[0] > most_quantized_rows || !has_runs_of(1, call[0].dim(1).size(), attributes)))
+  if (std::optional<Tensors> product = with_tensor_core_levels(call)) return product;
+  if (call.lengths(0)[0] > most_quantized_rows || !has_runs_of(1, call[0].dim(1).size(), attributes))
     return std::nullopt;
   const int64_t bits = call->integer("bits"), offset = level_offset(call.dtype(1), bits);
   const auto by_column = [](const Tensor& x) { return densely(x.transpose()); };
@@ -36,13 +33,11 @@ std::optional<Tensors> with_packed_weights(const Call& call) {
   // Unlike a level, a zero point need not fit in `bits`.
   const Tensor zeros = call.has(3) ? (by_column(call[3]).to(i32) + offset).to(i16) : Tensor();
   const Attributes packed = attributes.with("is_packed", true).with("common_zero", offset);
-  if (is_thin) return as_thin_product(call, levels, by_column(call[2]), zeros, packed);
   return apply(Op::quantized_matmul,
                {call[0], bits == 4 ? pack_4bit(levels) : levels, by_column(call[2]), zeros}, packed);
 }
 
 Launches quantized_matmul_launches(const CallStep& step, const StepContext& context) {
-  if (step.attributes.flag("is_thin")) return {{thin_quantized_launch(step, context)}};
   constexpr int64_t block_warps = 4;
   const BufferView &x = step.inputs[0], &scales = step.inputs[2];
   const int64_t rows = x.window.shape[0], depth = x.window.shape[1], columns = scales.window.shape[0];

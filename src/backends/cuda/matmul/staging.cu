@@ -12,6 +12,25 @@ inline void start_copy(u32 destination, const void* source, bool is_inside) {
                : "memory");
 }
 
+/// The same for data that is read once, which then leaves the second-level cache before anything else does.
+template <int bytes = 16>
+void start_stream(u32 destination, const void* source, bool is_inside = true) {
+  u64 policy;
+#ifdef KEEP
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+#else
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+#endif
+  if constexpr (bytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(destination),
+                 "l"(source), "r"(is_inside ? 16 : 0), "l"(policy)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(destination), "l"(source), "n"(bytes)
+                 : "memory");
+  }
+}
+
 /// Makes a group of the copies that this thread has started since the last one.
 inline void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -89,13 +89,6 @@ TensorTiling choose_common_tiling(const ContractionStep& step, const Hardware& h
   return time_of(common) <= most_slowdown * time_of(own) ? common : own;
 }
 
-bool runs_along_depth(const ContractionStep::Factor& factor) {
-  return factor.depth.shape.back() % half_lanes == 0 &&
-         is_packed({.strides = joined(factor.batch.strides, factor.free.strides, factor.depth.strides),
-                    .offset = factor.offset},
-                   half_lanes);
-}
-
 std::string lines(const ContractionStep::Factor& factor, DType dtype, KernelWriter& out) {
   return format("Lines{{{}}}",
                 join({out.input(factor.buffer, dtype, factor.offset), out.locator(factor.batch),
@@ -155,6 +148,13 @@ void write_epilogue(const ContractionStep& step, const TensorTiling& tiling, con
 
 }  // namespace
 
+bool runs_along_depth(const ContractionStep::Factor& factor) {
+  return factor.depth.shape.back() % half_lanes == 0 &&
+         is_packed({.strides = joined(factor.batch.strides, factor.free.strides, factor.depth.strides),
+                    .offset = factor.offset},
+                   half_lanes);
+}
+
 bool is_tensor_product(const ContractionStep& step) {
   if (step.form) return runs_by(step, Method::tensor_product);
   return is_half(step.dtype) && step.columns() % half_lanes == 0 && runs_along_depth(step.a) &&
@@ -196,7 +196,7 @@ KernelLaunch tensor_product_launch(const ContractionStep& step, const StepContex
 std::optional<Tensors> with_depth_major_weights(const Call& call,
                                                 const std::function<bool(const Tensor&)>& is_weight) {
   if (!call.node().is(Op::contract) || !is_half(call.dtype(0)) || call->integer("batch_rank") != 0 ||
-      call->integer("depth_rank") != 1 || call.type(1).rank() != 2) {
+      call->integer("depth_rank") != 1 || call.type(1).rank() != 2 || call->has("packed_width")) {
     return std::nullopt;
   }
   if (!is_weight(call[1])) return std::nullopt;

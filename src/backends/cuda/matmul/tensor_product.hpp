@@ -9,6 +9,8 @@ namespace plait::detail::cuda {
 /// The 16-bit elements in a vector, which the depth, the columns and every stride must be multiples of.
 inline constexpr int64_t half_lanes = 8;
 
+/// Whether its lines are runs of aligned vectors.
+bool runs_along_depth(const ContractionStep::Factor& factor);
 bool is_tensor_product(const ContractionStep& step);
 KernelLaunch tensor_product_launch(const ContractionStep& step, const StepContext& context);
 

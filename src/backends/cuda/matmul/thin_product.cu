@@ -1,153 +1,254 @@
-// A few 16-bit rows times large weights, where reading the weights is what takes the time. They go from
-// memory straight to the tensor cores, and quantised ones become numbers only in registers.
+// A few 16-bit rows times large weights, where reading the weights is what takes the time. Their copies into
+// shared memory start while earlier kernels still run, so that the memory stays busy from product to product.
 //
-// A block makes `column_tiles` times 16 columns of `row_tiles` times 8 rows. Its `warps` take turns at the
-// depth, a span of four chunks at a time.
+// A block has `across` by `deep` warps. Each makes `column_tiles` times 16 columns of `row_tiles` times 8
+// rows, and those of one column take turns at the depth, a span at a time. So do the `parts` blocks of a
+// cluster. A tile is 8 columns and their partners, which is how the epilogue gets both.
 #pragma once
 
-#include "prelude.cu"
-#include "tensor_cores.cu"
+#include "levels.cu"
+#include "warpgroup.cu"
 
-constexpr int chunk_depth = 32, span_chunks = 4, span_depth = span_chunks * chunk_depth;
-
-/// Where a thread's 8 elements are in a chunk.
-inline int own_depth() { return threadIdx.x % 4 * 8; }
-
-/// Lines along the depth. `start` maps one's number to its distance from `data`.
-template <class T, class Start>
-struct PlainLines {
-  struct Span {
-    uint4 chunks[span_chunks];
-
-    uint4 chunk(int which) const { return chunks[which]; }
-  };
-
-  const T* data;
+/// Lines along the depth. `start` maps one's number to its distance from `data`, in 16-bit elements.
+template <class Start>
+struct ThinLines {
+  const void* data;
   Start start;
-  Index count, depth;
+  Index count, vectors;
 
-  Span fetch(Index line, Index span) const {
-    const T* const first = data + start(least(line, count - 1));
-    Span found = {};
-    UNROLL for (int i = 0; i < span_chunks; ++i) {
-      const Index k = span * span_depth + i * chunk_depth + own_depth();
-      if (line < count && k < depth) found.chunks[i] = bit_cast<uint4>(load<8>(first + k));
-    }
-    return found;
-  }
+  Index first_vector(Index line) const { return start(least(line, count - 1)) / 8; }
+  const uint4* vector(Index at) const { return static_cast<const uint4*>(data) + at; }
 };
-template <class T, class Start>
-PlainLines(const T*, Start, Index, Index) -> PlainLines<T, Start>;
+template <class Start>
+ThinLines(const void*, Start, Index, Index) -> ThinLines<Start>;
 
-/// Unsigned levels in whole spans, ordered so that a thread's vector has its elements of neighbouring chunks.
-/// Of four bits, the even elements come before the odd ones. A span has `blocks` scales and zero points.
-template <class T, int bits, int blocks, bool has_zeros>
-struct QuantizedLines {
-  static constexpr int vectors = bits / 4;
-
-  struct Span {
-    Pack<u32, 4> words[vectors];
-    Pack<T, blocks> scales, zeros;
-
-    uint4 chunk(int which) const {
-      const T scale = scales.lanes[which * blocks / span_chunks],
-              zero = zeros.lanes[which * blocks / span_chunks];
-      u32 pairs[4];
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const int word = bits == 4 ? which : 2 * which + i / 2;
-        pairs[i] = pair(words[word / 4].lanes[word % 4], i, scale, zero);
-      }
-      return {pairs[0], pairs[1], pairs[2], pairs[3]};
-    }
-
-    /// A level in the low bits of a power of two is added to it, which is cheaper than a conversion.
-    static u32 pair(u32 word, int i, T scale, T zero) {
-      if constexpr (is_same<T, f16>) {
-        constexpr u32 lift = 0x64006400;
-        const Pair<T> lifted = {bits == 4 ? word >> 4 * i & 0x000f000f | lift
-                                          : __byte_perm(word, lift, i % 2 == 0 ? 0x5150 : 0x5352)};
-        return lifted.subtract(Pair<T>{lift}.add({zero.bits * 0x10001u}))
-            .multiply({scale.bits * 0x10001u})
-            .bits;
-      } else {
-        constexpr u32 lift = 0x4b400000;
-        const auto value = [&](int half) {
-          const u32 lifted = bits == 4 ? word >> 4 * i + 16 * half & 15 | lift
-                                       : __byte_perm(word, lift, 0x7650 + i % 2 * 2 + half);
-          return (__uint_as_float(lifted) - (__uint_as_float(lift) + widen(zero))) * widen(scale);
-        };
-        return round_pair<T>(value(0), value(1));
-      }
-    }
-  };
-
-  const u32* levels;
-  const T *scales, *zeros;
+struct ThinShape {
+  /// By span, and then by column.
+  const u8* parameters;
   f32 common_zero;
-  Index count, spans, line_blocks;
-  Divisor block_spans;
-
-  Span fetch(Index line, Index span) const {
-    line = least(line, count - 1);
-    Span found;
-    UNROLL for (int i = 0; i < vectors; ++i) found.words[i] =
-        load<4>(levels + ((line * spans + span) * vectors + i) * 16 + threadIdx.x % 4 * 4);
-    if constexpr (blocks == 1) block_spans.split(span);
-    const Index block = line * line_blocks + span * blocks;
-    found.scales = load<blocks>(scales + block);
-    UNROLL for (T& zero : found.zeros.lanes) zero = convert<T>(common_zero);
-    if constexpr (has_zeros) found.zeros = load<blocks>(zeros + block);
-    return found;
-  }
+  Index steps;
+  Divisor pair_distance;
 };
 
-/// `Plan` gives the type `T`, the constants above, and whether the weights `are_settled`: no kernel writes
-/// them.
-template <class Plan, class Rows, class Weights, class Epilogue>
-void thin_product(const Rows& x, const Weights& weights, const Epilogue& epilogue) {
+/// `Plan` is a format of `levels.cu`, where plain weights have 16 bits. It also gives the constants above,
+/// the `rows` that shared memory holds, the `stages` of the ring, whether the depth is so long that it
+/// `refills` them, and the `made_length` of a row that the block makes for itself, or 0.
+template <class Plan, class Rows, class Weights>
+class ThinProduct {
   using T = typename Plan::T;
-  constexpr int rows = 8 * Plan::row_tiles, columns = 16 * Plan::column_tiles;
-  const int warp = threadIdx.x / warp_size, line = threadIdx.x % warp_size / 4;
-  const Index first_column = Index(blockIdx.x) * columns, spans = (x.depth + span_depth - 1) / span_depth;
-  typename Weights::Span held[columns / 8];
-  const auto fetch = [&](Index span) {
-    UNROLL for (int i = 0; i < columns / 8; ++i) held[i] = weights.fetch(first_column + 8 * i + line, span);
-  };
-  if constexpr (!Plan::are_settled) await_earlier_kernels();
-  fetch(warp);
-  if constexpr (Plan::are_settled) await_earlier_kernels();
+  using Format = Levels<Plan>;
+  static constexpr int threads = Plan::across * Plan::deep * warp_size;
+  static constexpr int lines = 16 * Plan::column_tiles, columns = Plan::across * lines;
+  static constexpr int warp_bytes = lines * (span_bytes + Format::parameter_bytes);
+  static constexpr int weight_bytes = Plan::across * Plan::deep * warp_bytes;
+  static constexpr bool makes_row = Plan::made_length > 0;
+  /// The padding keeps rows out of each other's banks.
+  static constexpr int row_vectors = Plan::deep * Format::span_depth / 8, row_bytes = 16 * (row_vectors + 1);
+  static constexpr int stage_bytes = weight_bytes + (makes_row ? 0 : Plan::rows * row_bytes);
+  using Sums = f32[Plan::column_tiles][Plan::row_tiles][4];
+  using Totals = f32[Plan::rows][columns + 4];
 
-  f32 sums[Plan::column_tiles][Plan::row_tiles][4] = {};
-  for (Index span = warp; span < spans; span += Plan::warps) {
-    typename Rows::Span inputs[Plan::row_tiles];
-    UNROLL for (int r = 0; r < Plan::row_tiles; ++r) inputs[r] = x.fetch(8 * r + line, span);
-    UNROLL for (int chunk = 0; chunk < span_chunks; ++chunk) {
-      UNROLL for (int c = 0; c < Plan::column_tiles; ++c) {
-        const uint4 top = held[2 * c].chunk(chunk), bottom = held[2 * c + 1].chunk(chunk);
-        UNROLL for (int r = 0; r < Plan::row_tiles; ++r) {
-          const uint4 input = inputs[r].chunk(chunk);
-          multiply_halves<T>(sums[c][r], {top.x, bottom.x, top.y, bottom.y}, {input.x, input.y});
-          multiply_halves<T>(sums[c][r], {top.z, bottom.z, top.w, bottom.w}, {input.z, input.w});
+ public:
+  ThinProduct(const Rows& x, const Weights& weights, const ThinShape& shape)
+      : x_(x), weights_(weights), shape_(shape) {
+    UNROLL for (int i = 0; i < lines / 4; ++i) starts_[i] =
+        weights.first_vector(warp_column(4 * i + lane() / 8));
+  }
+
+  static T* made_row() {
+    extern __shared__ __align__(1024) u8 aligned_memory[];
+    return reinterpret_cast<T*>(aligned_memory);
+  }
+
+  /// Starts to fill the ring with weights.
+  void start() const {
+    UNROLL for (int stage = 0; stage < Plan::stages; ++stage) {
+      fetch_weights(stage, stage);
+      if constexpr (makes_row) close_copies();
+    }
+    for (int k = 8 * x_.vectors + threadIdx.x; k < Plan::made_length; k += threads) made_row()[k] = {};
+  }
+
+  /// `prepare(row, column, partner, valid)` loads what a result's epilogue needs. It gives the function that
+  /// takes the sums of that column and its partner.
+  template <class Prepare>
+  void run(const Prepare& prepare) const {
+    constexpr int share = Plan::rows * columns / Plan::parts;
+    UNROLL for (int stage = 0; stage < Plan::stages && !makes_row; ++stage) {
+      fetch_rows(stage, stage);
+      close_copies();
+    }
+    const auto prepared = [&](int own) {
+      const int result = part() * share + least(own, share - 1), row = result / columns,
+                place = result % columns;
+      const auto finish = prepare(least<Index>(row, x_.count - 1), least(column(place), weights_.count - 1),
+                                  least(column(place ^ 8), weights_.count - 1),
+                                  own < share && row < x_.count && column(place) < weights_.count);
+      return [=] { finish(total(row, place), total(row, place ^ 8)); };
+    };
+    const auto first = prepared(threadIdx.x);
+    multiply();
+    if (threadIdx.x < share) first();
+    if constexpr (share > threads) {
+#pragma unroll 2
+      for (int own = threads + threadIdx.x; own < share; own += threads) prepared(own)();
+    }
+    if constexpr (Plan::parts > 1) meet_cluster();
+  }
+
+ private:
+  static int lane() { return threadIdx.x % warp_size; }
+  static int warp() { return threadIdx.x / warp_size; }
+  static int part() { return blockIdx.x % Plan::parts; }
+  static u8* ring() { return reinterpret_cast<u8*>(made_row() + Plan::made_length); }
+  static u8* own_tile(int stage) { return ring() + stage * stage_bytes + warp() * warp_bytes; }
+  static void meet() { makes_row ? __syncwarp() : __syncthreads(); }
+
+  Index column(int place) const {
+    Index run = (Index(blockIdx.x / Plan::parts) * columns + place) / 16 * 8 + place % 8;
+    const Index in_run = shape_.pair_distance.split(run);
+    return (2 * run + place / 8 % 2) * Index(shape_.pair_distance.length) + in_run;
+  }
+  Index warp_column(int line) const { return column(warp() / Plan::deep * lines + line); }
+  Index first_span(Index step) const { return (part() * shape_.steps + step) * Plan::deep; }
+  Index own_span(Index step) const { return first_span(step) + warp() % Plan::deep; }
+  bool has_span(Index step) const { return step < shape_.steps && 8 * own_span(step) < weights_.vectors; }
+
+  void fetch_weights(int stage, Index step) const {
+    if (!has_span(step)) return;
+    const SwizzledTile tile = {shared_address(own_tile(stage))};
+    const Index vector = 8 * own_span(step) + lane() % 8;
+    UNROLL for (int i = 0; i < lines / 4; ++i)
+        start_stream(tile.piece(4 * i + lane() / 8, lane() % 8), weights_.vector(starts_[i] + vector),
+                     vector < weights_.vectors);
+    if constexpr (Format::count > 0) {
+      constexpr int size = least(Format::parameter_bytes, 16), pieces = Format::parameter_bytes / size;
+      for (int i = lane(); i < lines * pieces; i += warp_size) {
+        const Index record =
+            own_span(step) * weights_.count + least(warp_column(i / pieces), weights_.count - 1);
+        start_stream<size>(tile.from(lines).address + i * size,
+                           shape_.parameters + (record * pieces + i % pieces) * size);
+      }
+    }
+  }
+
+  void fetch_rows(int stage, Index step) const {
+    if (makes_row || step >= shape_.steps) return;
+    for (int i = threadIdx.x; i < Plan::rows * row_vectors; i += threads) {
+      const int row = i / row_vectors;
+      const Index vector = first_span(step) * (Format::span_depth / 8) + i % row_vectors;
+      start_copy(shared_address(ring()) + stage * stage_bytes + weight_bytes + 16 * (i + row),
+                 x_.vector(x_.first_vector(row) + vector), row < x_.count && vector < x_.vectors);
+    }
+  }
+
+  /// `row` is where this lane's line of the first 8 rows starts.
+  void multiply_span(const u8* memory, u32 row, Sums& sums) const {
+    const SwizzledTile tile = {shared_address(memory)};
+    typename Format::Parameters parameters[Plan::column_tiles][2];
+    UNROLL for (int i = 0; i < 2 * Plan::column_tiles && Format::count > 0; ++i) {
+      const u8* const own = memory + lines * span_bytes + (8 * i + lane() / 4) * Format::parameter_bytes;
+      parameters[i / 2][i % 2] =
+          load<greatest(Format::count, 1)>(reinterpret_cast<const typename Plan::Parameter*>(own));
+    }
+    u32 words[Plan::column_tiles][4];
+    UNROLL for (int k = 0; k < Format::span_depth; k += 32) {
+      // For each 16 of the depth.
+      u32 factors[Plan::column_tiles][2][4];
+      UNROLL for (int i = 0; i < 2 * Plan::column_tiles; ++i) {
+        const int c = i / 2, half = i % 2, piece = (k + 16 * half) * Plan::bits / 128;
+        if ((k + 16 * half) * Plan::bits % 256 == 0)
+          load_quarters<false>(tile.from(16 * c).piece(lane() % 16, piece + lane() / 16), words[c]);
+        UNROLL for (int j = 0; j < 4; ++j) {
+          if constexpr (Plan::bits == 16) {
+            factors[c][half][j] = words[c][j];
+          } else {
+            f32 zero = shape_.common_zero;
+            if constexpr (Plan::has_zeros)
+              zero = widen(parameters[c][j % 2].lanes[Plan::groups + Format::group_at(k + 16 * half)]);
+            factors[c][half][j] =
+                Format::pair(words[c][piece % 2 * 2 + j % 2], (Plan::bits == 4 ? 2 * half : 0) + j / 2, zero);
+          }
+        }
+      }
+      UNROLL for (int r = 0; r < Plan::row_tiles; ++r) {
+        u32 inputs[4];
+        load_quarters<false>(row + 8 * r * row_bytes + 2 * k, inputs);
+        UNROLL for (int c = 0; c < Plan::column_tiles; ++c) {
+          f32 unscaled[4] = {};
+          UNROLL for (int half = 0; half < 2; ++half) {
+            multiply_halves<T>(Plan::groups > 0 ? unscaled : sums[c][r], factors[c][half],
+                               {inputs[2 * half], inputs[2 * half + 1]});
+            if (Plan::groups == 0 || (half == 0 && 16 * Plan::groups < Format::span_depth)) continue;
+            UNROLL for (int j = 0; j < 4; ++j) {
+              const f32 scale = widen(parameters[c][j / 2].lanes[Format::group_at(k + 16 * half)]);
+              sums[c][r][j] = fma(unscaled[j], scale, sums[c][r][j]);
+              unscaled[j] = 0;
+            }
+          }
         }
       }
     }
-    if (span + Plan::warps < spans) fetch(span + Plan::warps);
   }
 
-  // By warp, row and column. The padding keeps rows out of each other's banks.
-  extern __shared__ f32 parts[][rows][columns + 4];
-  UNROLL for (int c = 0; c < Plan::column_tiles; ++c) {
-    UNROLL for (int i = 0; i < 4 * Plan::row_tiles; ++i) {
-      parts[warp][i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2][16 * c + i / 2 % 2 * 8 + line] =
-          sums[c][i / 4][i % 4];
+  /// Leaves each warp's sums in the ring's place.
+  void multiply() const {
+    Sums sums = {};
+    if constexpr (makes_row) __syncthreads();
+    int stage = 0;
+#pragma unroll 1
+    for (Index step = 0; step < shape_.steps; ++step) {
+      await_copies<Plan::stages - 1>();
+      meet();
+      const u32 rows = makes_row ? shared_address(made_row() + first_span(step) * Format::span_depth)
+                                 : shared_address(ring()) + stage * stage_bytes + weight_bytes +
+                                       lane() % 8 % Plan::rows * row_bytes;
+      if (has_span(step))
+        multiply_span(own_tile(stage), rows + 2 * (warp() % Plan::deep * Format::span_depth + lane() / 8 * 8),
+                      sums);
+      if constexpr (Plan::refills) {
+        meet();
+        fetch_weights(stage, step + Plan::stages);
+        fetch_rows(stage, step + Plan::stages);
+      }
+      close_copies();
+      stage = stage == Plan::stages - 1 ? 0 : stage + 1;
+    }
+    __syncthreads();
+    Totals& totals = reinterpret_cast<Totals*>(ring())[warp() % Plan::deep];
+    UNROLL for (int c = 0; c < Plan::column_tiles; ++c) {
+      UNROLL for (int i = 0; i < 4 * Plan::row_tiles; ++i) {
+        const int row = i / 4 * 8 + lane() % 4 * 2 + i % 2;
+        if (row < Plan::rows)
+          totals[row][warp() / Plan::deep * lines + 16 * c + i / 2 % 2 * 8 + lane() / 4] =
+              sums[c][i / 4][i % 4];
+      }
+    }
+    if constexpr (Plan::parts > 1) {
+      meet_cluster();
+    } else {
+      __syncthreads();
     }
   }
-  __syncthreads();
-  for (int result = threadIdx.x; result < x.count * columns; result += Plan::warps * warp_size) {
-    const int row = result / columns, column = result % columns;
+
+  static f32 total(int row, int place) {
     f32 sum = 0;
-    UNROLL for (int part = 0; part < Plan::warps; ++part) sum += parts[part][row][column];
-    epilogue(row, least(first_column + column, weights.count - 1), sum,
-             first_column + column < weights.count);
+    UNROLL for (int block = 0; block < Plan::parts; ++block) {
+      const Totals* totals = reinterpret_cast<Totals*>(ring());
+      if constexpr (Plan::parts > 1) totals = in_block(totals, block);
+      UNROLL for (int i = 0; i < Plan::deep; ++i) sum += totals[i][row][place];
+    }
+    return sum;
   }
+
+  const Rows& x_;
+  const Weights& weights_;
+  const ThinShape& shape_;
+  Index starts_[lines / 4];
+};
+
+/// Has the grid fetch a small weight that the epilogue will read.
+inline void prefetch_all(const u8* data, Index bytes) {
+  const Index at = (Index(threadIdx.x) * gridDim.x + blockIdx.x) * 128;
+  if (at < bytes) prefetch(data + at);
 }

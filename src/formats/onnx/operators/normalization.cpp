@@ -23,7 +23,7 @@ Tensors translate_batch_norm(const OpCall& op) {
   const Tensor x = widened(op[0]);
   if (op[3].is_variable() && op[4].is_variable() && op[3].rank() == 1) {
     const BatchNormOptions options{op[1], op[2], 1 - momentum, epsilon_of(op), Layout::nchw};
-    return {batch_norm(op[0], op[3], op[4], options), op[3].to(op[0]), op[4].to(op[0])};
+    return {batch_norm(op.as_computed(0), op[3], op[4], options).to(op[0]), op[3].to(op[0]), op[4].to(op[0])};
   }
   // Not `batch_norm`, which would switch to the batch's statistics when something built on top is trained.
   Ints others = sequence(0, x.rank());
@@ -34,7 +34,8 @@ Tensors translate_batch_norm(const OpCall& op) {
   const auto spread = [&](const Tensor& values) {
     return with_trailing_axes(values, x.rank() - 1 - values.rank());
   };
-  const Tensor y = ((x - spread(mean)) * spread(scale) + per_channel(op, 2, x)).to(op[0]);
+  const Tensor y =
+      ((x - spread(mean)) * spread(scale) + per_channel(op, 2, x)).to(op.as_computed(0)).to(op[0]);
   if (!is_training) return y;
   const auto running = [&](const Tensor& old, const Tensor& batch) {
     return old * momentum + batch.to(old) * (1 - momentum);
