@@ -207,9 +207,7 @@ class GpuBackend final : public Backend {
     return fuse_hamming_top_k(call);
   }
 
-  bool joins_neighbours(const OpenContraction& product) const override {
-    return knob("JOIN", 1) && is_always_thin(product);
-  }
+  bool joins_neighbours(const OpenContraction& product) const override { return is_always_thin(product); }
   bool merges_all_projections() const override { return true; }
 
   int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous) const override {

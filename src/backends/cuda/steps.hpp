@@ -9,11 +9,6 @@
 // Each kind of step as kernel launches. These functions are pure: nothing here compiles or runs.
 namespace plait::detail::cuda {
 
-inline int64_t knob(const char* name, int64_t usual) {
-  const char* v = std::getenv(name);
-  return v ? std::atoll(v) : usual;
-}  // KNOB
-
 /// What a step's kernels depend on, besides the step.
 struct StepContext {
   Hardware hardware;

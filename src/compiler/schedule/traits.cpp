@@ -10,7 +10,7 @@ namespace {
 bool may_be_repeated(const Node& node) {
   using enum ScalarOp;
   // Storing a small value costs nothing.
-  return !is_small(node.results[0].count(), 1 << 16) &&
+  return (!is_small(node.results[0].count(), 1 << 16) || node.inputs[0].node->op->kind == OpKind::iota) &&
          contains(std::array{cast, add, subtract, multiply, equal, select}, node.op->scalar);
 }
 
@@ -34,8 +34,7 @@ Traits traits_of_elementwise(const Node& node, const std::vector<Traits>& all) {
     own.operations += theirs.operations;
   }
   const std::size_t size = size_of(node.results[0].dtype);
-  if (own.bytes > size || own.operations > most_operations || own.row_length != 1 ||
-      !may_be_repeated(node)) {
+  if (own.bytes > size || own.operations > most_operations || own.row_length != 1 || !may_be_repeated(node)) {
     own.bytes = size;
     own.operations = 0;
   }

@@ -21,6 +21,10 @@ class Matcher {
 
   const GraphRef& graph_;
   const ValueSet& pinned_;
+
+ private:
+  /// The one fixed length that `part` takes of a shape.
+  std::optional<double> listed_number(const Call& part) const;
 };
 
 }  // namespace plait::detail

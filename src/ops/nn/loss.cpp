@@ -46,16 +46,19 @@ Tensor decompose_cross_entropy(const Call& call) {
   const int axis = axis_of(call);
   const double smoothing = label_smoothing(call);
   const Tensor log_probabilities = widened(call[0]).log_softmax(axis);
-  const auto smoothed_loss = [&](const Tensor& terms) {
-    const Tensor sum = terms.sum(axis);
+  const auto smoothed_loss = [&](const Tensor& sum) {
     return -(smoothing == 0 ? sum : sum * (1 - smoothing) + log_probabilities.mean(axis) * smoothing)
                 .to(call[0]);
   };
-  if (is_integer(call.dtype(1)))
-    return unless_ignored(call, smoothed_loss(where(is_label(call), log_probabilities, 0)));
+  if (is_integer(call.dtype(1))) {
+    // The label's logit is found in the same pass as the largest.
+    const Tensor x = widened(call[0]), largest = stop_gradient(x.max(axis, true));
+    const Tensor own = where(is_label(call), x, 0).sum(axis, true) - largest;
+    return unless_ignored(call, smoothed_loss((own - log(exp(x - largest).sum(axis, true))).squeeze(axis)));
+  }
   // A class with no weight adds nothing, even where its logit is -inf.
   const Tensor is_masked = (call[1] == 0) & is_inf(log_probabilities);
-  return smoothed_loss(where(is_masked, 0, log_probabilities) * widened(call[1]));
+  return smoothed_loss((where(is_masked, 0, log_probabilities) * widened(call[1])).sum(axis));
 }
 
 /// Class labels add up to 1, so that it needs no sum of its own.

@@ -130,12 +130,13 @@ std::optional<Tensors> rewrite_attention(const Call& call) {
   const bool is_gradient = call.node().is(Op::attention_gradient);
   const bool is_causal = call->flag("is_causal");
   const auto unless_causal = [&](int input) { return is_causal ? Tensor() : call[input]; };
-  const Tensor mask = unless_causal(attention_input::mask);
+  // A block that has one query stops exactly at its end.
+  const bool by_row = attends_by_row(call.dtype(0), rows_of(call.lengths(0)));
+  const bool needs_no_mask = by_row && !is_gradient && call->flag("masks_only_ends");
+  const Tensor mask = needs_no_mask ? Tensor() : unless_causal(attention_input::mask);
   const auto bounds = mask.is_defined() && is_half(call.dtype(0)) ? bounds_of(call) : std::nullopt;
   const auto [ends, open] = bounds.value_or(std::array{unless_causal(attention_input::key_ends), Tensor()});
   const Tensor visible = is_causal ? Tensor() : visible_keys(call);
-  // A block that has one query stops exactly at its end.
-  const bool by_row = attends_by_row(call.dtype(0), rows_of(call.lengths(0)));
   std::vector<Tensor> operands = {with_vector_rows(call[0]),
                                   with_vector_rows(call[1].transpose()),
                                   with_vector_rows(call[2]),

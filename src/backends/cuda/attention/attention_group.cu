@@ -1,53 +1,77 @@
 // Decoding in 16 bits. The queries are one from each of the `Plan::group` heads that share these keys, so the
-// keys are read once. They go from memory straight to the tensor cores.
+// keys are read once.
 //
-// The warps of a block, and the `Plan::cluster` blocks of a cluster, take turns at runs of 16 keys.
+// The warps of a block, and the `Plan::cluster` blocks of a cluster, take turns at runs of 16 keys. Each warp
+// has a ring of `Plan::stages` runs to itself.
 #pragma once
 
 #include "attention.cu"
 #include "tensor_cores.cu"
 
+/// The keys or the values of a run in shared memory. The padding keeps rows out of each other's banks.
+template <int width>
+struct RunTile {
+  static constexpr int length = 16, padded = (width + 15) / 16 * 16, pitch = 2 * padded + 16,
+                       bytes = length * pitch;
+
+  u32 address;
+
+  template <class T>
+  void start_copies(const Matrix<const T>& matrix, Index first, Index end) const {
+    UNROLL for (int start = 0; start < length * padded / 8; start += warp_size) {
+      const int piece = start + threadIdx.x % warp_size, row = piece / (padded / 8),
+                column = piece % (padded / 8) * 8;
+      start_stream(address + row * pitch + 2 * column, matrix[first + row] + column,
+                   first + row < end && column < width);
+    }
+  }
+  template <bool transposed>
+  void load_columns(int first, u32 (&words)[4]) const {
+    load_quarters<transposed>(
+        address + threadIdx.x % 16 * pitch + 2 * first + threadIdx.x % warp_size / 16 * 16, words);
+  }
+};
+
 template <class Plan>
 struct KeyRun {
   using T = typename Plan::T;
-  static constexpr int length = 16, warps = Plan::threads / warp_size, step = length * warps * Plan::cluster;
-  static constexpr int key_chunks = (Plan::key_width + 31) / 32, value_chunks = (Plan::value_width + 63) / 64;
+  using Keys = RunTile<Plan::key_width>;
+  using Values = RunTile<Plan::value_width>;
+  static constexpr int warps = Plan::threads / warp_size, step = Keys::length * warps * Plan::cluster;
 
-  static int line() { return threadIdx.x % warp_size / 4; }
-  static int piece() { return threadIdx.x % 4; }
-  static int own_start() { return (blockIdx.x % Plan::cluster * warps + threadIdx.x / warp_size) * length; }
+  Keys keys;
+  Values values;
+
+  static u8* memory() {
+    extern __shared__ __align__(1024) u8 aligned_memory[];
+    return aligned_memory;
+  }
+  explicit KeyRun(int stage)
+      : keys{shared_address(memory()) +
+             (stage * warps + threadIdx.x / warp_size) * (Keys::bytes + Values::bytes)},
+        values{keys.address + Keys::bytes} {}
+
+  static int own_start() {
+    return (blockIdx.x % Plan::cluster * warps + threadIdx.x / warp_size) * Keys::length;
+  }
   /// Of a thread's four scores.
-  static int key_at(int i) { return i / 2 * 8 + 2 * piece() + i % 2; }
-  static uint4 vector(const T* row, int column, int width) {
-    return column < width ? bit_cast<uint4>(load<8>(row + column)) : uint4{};
+  static int key_at(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+  /// Brings two runs into the cache. Earlier kernels may still add to them.
+  static void approach(const Matrix<const T>& k, const Matrix<const T>& v, Index start, Index end) {
+    const Index key = start + threadIdx.x % Keys::length + threadIdx.x % warp_size / Keys::length * step;
+    if (key >= end) return;
+    UNROLL for (int column = 0; column < Plan::key_width; column += 64) prefetch(k[key] + column);
+    UNROLL for (int column = 0; column < Plan::value_width; column += 64) prefetch(v[key] + column);
   }
 
-  /// Brings the warp's first runs closer, while earlier kernels may still add to them.
-  static void approach(const Matrix<const T>& k, const Matrix<const T>& v, Index first, Index room) {
-    UNROLL for (int run = 0; run < 2; ++run) {
-      const Index key = first + own_start() + run * step + threadIdx.x % length;
-      const bool is_value = threadIdx.x % warp_size >= length;
-      for (int column = 0; column < (is_value ? Plan::value_width : Plan::key_width) && key < room;
-           column += 64)
-        prefetch((is_value ? v : k)[key] + column);
+  void fetch(const Matrix<const T>& k, const Matrix<const T>& v, Index start, Index end) const {
+    if (start < end) {
+      keys.start_copies(k, start, end);
+      values.start_copies(v, start, end);
     }
+    close_copies();
   }
-
-  /// It reads up to `room`, and so need not wait to learn where the keys end.
-  template <class Mask>
-  void fetch(const Attention<Plan, Mask>& work, Index query, Index start, Index room) {
-    UNROLL for (int i = 0; i < 2 * key_chunks; ++i) keys[i % 2][i / 2] = vector(
-        work.k[least(start + i % 2 * 8 + line(), room - 1)], i / 2 * 32 + 8 * piece(), Plan::key_width);
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const Index key = least(start + key_at(i), room - 1);
-      UNROLL for (int c = 0; c < value_chunks; ++c) values[i][c] =
-          vector(work.v[key], 64 * c + 8 * line(), Plan::value_width);
-      mask[i] = work.mask.at(query, key);
-    }
-  }
-
-  uint4 keys[2][key_chunks], values[4][value_chunks];
-  f32 mask[4];
 };
 
 /// `own` is a row of parts for each warp and query.
@@ -86,76 +110,85 @@ void join_group(const Attention<Plan, Mask>& work, const f32* own) {
   }
 }
 
+/// The first runs have been fetched, before it was known where the keys end.
 template <class Plan, class Mask>
-void attend_by_group(const Attention<Plan, Mask>& work, Index room) {
+void attend_by_group(const Attention<Plan, Mask>& work) {
   using T = typename Plan::T;
   using Run = KeyRun<Plan>;
-  if constexpr (Plan::cluster > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-  const Index query = least(work.first_query + Run::line(), work.queries - 1);
-  uint4 queries[Run::key_chunks];
-  UNROLL for (int c = 0; c < Run::key_chunks; ++c) queries[c] =
-      Run::vector(work.q[query], 32 * c + 8 * Run::piece(), Plan::key_width);
+  const int line = threadIdx.x % warp_size / 4, piece = threadIdx.x % 4;
+  const Index query = least(work.first_query + line, work.queries - 1);
+  u32 queries[Run::Keys::padded / 8] = {};
+  UNROLL for (int i = 0; i < Plan::key_width / 8; ++i) queries[i] =
+      bit_cast<u32>(load<2>(work.q[query] + 8 * i + 2 * piece));
   Index start = work.first_key + Run::own_start();
-  Run next;
-  next.fetch(work, query, start, room);
+  f32 mask[4];
+  const auto load_mask = [&](Index first) {
+    UNROLL for (int i = 0; i < 4; ++i) mask[i] = work.mask.at(query, first + Run::key_at(i));
+  };
+  load_mask(start);
+  UNROLL for (int stage = 1; stage < Plan::stages; ++stage) Run(stage).fetch(
+      work.k, work.v, start + stage * Run::step, work.end_key);
 
-  // A thread's sums are columns `16 * piece + 8 * i + j` of each 64, for the query of its line.
-  f32 largest = -infinity(), total = 0, sums[Run::value_chunks][8][2] = {};
-  for (; start < work.end_key; start += Run::step) {
-    Run run = next;
-    const auto fetch_next = [&] {
-      if (start + Run::step < work.end_key) next.fetch(work, query, start + Run::step, room);
-    };
-    constexpr bool has_spare_registers = Run::key_chunks <= 2 && Run::value_chunks == 1;
-    if constexpr (has_spare_registers) fetch_next();
-    f32 scores[4];
+  f32 largest = -infinity(), total = 0, sums[Run::Values::padded / 8][2] = {};
+  for (int stage = 0; start < work.end_key; start += Run::step, stage = (stage + 1) % Plan::stages) {
+    const Run run(stage);
+    f32 scores[] = {mask[0], mask[1], mask[2], mask[3]}, dots[2][4] = {};
+    load_mask(start + Run::step);
+    await_copies<Plan::stages - 1>();
+    __syncwarp();
+    u32 words[4];
+    UNROLL for (int i = 0; i < Run::Keys::padded / 8; i += 2) {
+      run.keys.template load_columns<false>(8 * i, words);
+      UNROLL for (int half = 0; half < 2; ++half)
+          multiply_halves<T>(dots[half], {queries[i], 0, queries[i + 1], 0}, {words[half], words[half + 2]});
+    }
     const f32 before = largest;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      f32 dots[4] = {};
-      UNROLL for (int c = 0; c < Run::key_chunks; ++c) {
-        multiply_halves<T>(dots, {queries[c].x, 0, queries[c].y, 0},
-                           {run.keys[half][c].x, run.keys[half][c].y});
-        multiply_halves<T>(dots, {queries[c].z, 0, queries[c].w, 0},
-                           {run.keys[half][c].z, run.keys[half][c].w});
+    u32 kept[2] = {};
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const Index key = start + Run::key_at(i);
+      f32 dot = dots[i / 2][i % 2];
+      if constexpr (Mask::hides) {
+        if (!is_absorbed(dot, work.scale) && !work.mask.shows(query, key)) dot = 0;
       }
-      UNROLL for (int i = 2 * half; i < 2 * half + 2; ++i) {
-        const Index key = start + Run::key_at(i);
-        if constexpr (Mask::hides) {
-          if (!is_absorbed(dots[i % 2], work.scale) && !work.mask.shows(query, key)) dots[i % 2] = 0;
-        }
-        scores[i] = key < work.end_key ? fma(dots[i % 2], work.scale, run.mask[i]) : -infinity();
-        largest = fmax(largest, scores[i]);
-        UNROLL for (uint4& values : run.values[i]) values = key < work.end_key ? values : uint4{};
-      }
+      scores[i] = key < work.end_key ? fma(dot, work.scale, scores[i]) : -infinity();
+      kept[i / 2] |= key < work.end_key ? 0xffffu << i % 2 * 16 : 0;
+      largest = fmax(largest, scores[i]);
     }
     largest = fold_threads<1, 4, warp_size>(largest, fold::maximum{});
     const f32 shrink = weight_of(before, largest);
     total *= shrink;
     UNROLL for (f32& score : scores) total += score = weight_of(score, largest);
     const u32 weights[] = {round_pair<T>(scores[0], scores[1]), 0, round_pair<T>(scores[2], scores[3]), 0};
-    UNROLL for (int i = 0; i < 8 * Run::value_chunks; ++i) {
-      const auto word = [&](int key) {
-        return bit_cast<Pack<u32, 4>>(run.values[key][i / 8]).lanes[i % 8 / 2];
-      };
-      const u32 choice = i % 2 == 0 ? 0x5410 : 0x7632;
-      f32(&own)[2] = sums[i / 8][i % 8];
-      f32 four[4] = {own[0] * shrink, own[1] * shrink};
-      multiply_halves<T>(four, weights,
-                         {__byte_perm(word(0), word(1), choice), __byte_perm(word(2), word(3), choice)});
-      own[0] = four[0], own[1] = four[1];
+    UNROLL for (int i = 0; i < Run::Values::padded / 8; ++i) {
+      if (i % 2 == 0) run.values.template load_columns<true>(8 * i, words);
+      f32 four[4] = {sums[i][0] * shrink, sums[i][1] * shrink};
+      multiply_halves<T>(four, weights, {words[i % 2 * 2] & kept[0], words[i % 2 * 2 + 1] & kept[1]});
+      sums[i][0] = four[0], sums[i][1] = four[1];
     }
-    if constexpr (!has_spare_registers) fetch_next();
+    __syncwarp();
+    run.fetch(work.k, work.v, start + Plan::stages * Run::step, work.end_key);
   }
+  await_copies<0>();
 
-  extern __shared__ f32 rows[][Plan::group][Results<Plan>::part_width];
+  __syncthreads();
+  auto* const rows = reinterpret_cast<f32(*)[Plan::group][Results<Plan>::part_width]>(Run::memory());
   total = fold_threads<1, 4, warp_size>(total, fold::add{});
-  if (Run::line() < Plan::group) {
-    f32* const own = rows[threadIdx.x / warp_size][Run::line()];
-    UNROLL for (int i = 0; i < 16 * Run::value_chunks; ++i) {
-      const int column = i / 16 * 64 + 16 * Run::piece() + i % 16;
-      if (column < Plan::value_width) own[column] = sums[i / 16][i % 8][i / 8 % 2];
-    }
-    if (Run::piece() == 0) own[Plan::value_width] = largest, own[Plan::value_width + 1] = total;
+  if (line < Plan::group) {
+    f32* const own = rows[threadIdx.x / warp_size][line];
+    UNROLL for (int i = 0; i < Plan::value_width / 4; ++i) own[i / 2 * 8 + 2 * piece + i % 2] =
+        sums[i / 2][i % 2];
+    if (piece == 0) own[Plan::value_width] = largest, own[Plan::value_width + 1] = total;
   }
   join_group(work, rows[0][0]);
+}
+
+/// What a block does before its wait for earlier kernels, that wait, and the first copies.
+template <class Plan, class T>
+void start_group(const Matrix<const T>& k, const Matrix<const T>& v, Index first_key, Index room) {
+  using Run = KeyRun<Plan>;
+  let_next_kernel_start();
+  if constexpr (Plan::cluster > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  Run::approach(k, v, first_key + Run::own_start(), room);
+  await_earlier_kernels();
+  Run(0).fetch(k, v, first_key + Run::own_start(), room);
 }

@@ -13,7 +13,7 @@ constexpr int64_t block_threads = 128;
 /// What the keys are cut into parts by.
 constexpr int64_t key_run = 64;
 /// Of `attend_by_group`.
-constexpr int64_t group_threads = 256, largest_group = 8;
+constexpr int64_t largest_group = 8;
 
 /// For a step with one query: the heads that share their keys become the queries.
 CallStep with_heads_as_queries(CallStep step) {
@@ -96,7 +96,7 @@ class AttentionWriter {
   void share_out_group() {
     const int64_t wanted = std::max<int64_t>(hardware_.processors / (batches() * query_tiles()), 1);
     if (hardware_.has_clusters() && keys() > 4 * key_run)
-      cluster_ = std::min<int64_t>(std::bit_floor<std::uint64_t>(wanted), knob("AC", max_cluster_blocks));
+      cluster_ = std::min<int64_t>(std::bit_floor<std::uint64_t>(wanted), max_cluster_blocks);
     const int64_t parts = std::min(wanted / cluster_, keys() / (cluster_ * (cluster_ > 1 ? 8 : 4) * key_run));
     part_keys_ = round_up(ceil_div(keys(), std::clamp<int64_t>(parts, 1, 64)), key_run);
   }
@@ -235,19 +235,26 @@ class AttentionWriter {
   }
 
   KernelLaunch attention_by_group() const {
-    KernelWriter out = start("attention", "attention_group.cu",
-                             format("static constexpr int threads = {}, group = {}, cluster = {};\n",
-                                    group_threads, block_queries(), cluster_));
+    const int64_t run_bytes = 32 * (round_up(key_width(), 16) + round_up(value_width(), 16) + 16);
+    const int64_t warps = std::min<int64_t>(std::bit_floor<std::uint64_t>((40 << 10) / run_bytes), 8);
+    // A block that has all of a head's keys needs more of them on their way.
+    const int64_t stages =
+        cluster_ == 1 && hardware_.block_shared_bytes > most_shared_bytes && keys() > 8 * key_run ? 3 : 2;
+    KernelWriter out =
+        start("attention", "attention_group.cu",
+              format("static constexpr int threads = {}, stages = {}, group = {}, cluster = {};\n",
+                     warps * warp_size, stages, block_queries(), cluster_));
     out.awaits_by_itself();
     locate_block(format("blockIdx.x / {}", cluster_), out);
-    out.line("KeyRun<Plan>::approach(k, v, part * part_keys, room);\nawait_earlier_kernels();");
+    out.line("start_group<Plan>(k, v, part * part_keys, room);");
     define_work(1, out);
-    out.call("attend_by_group", {"work", "room"});
-    out.keep_resident(widest() <= 128 ? 2 : 1);
-    KernelLaunch launch = out.finish(batches() * parts() * query_tiles() * cluster_, group_threads, cluster_);
-    launch.source.shared_bytes = static_cast<unsigned>(group_threads / warp_size * block_queries() *
-                                                       (value_width() + 2) * bytes_in(f32));
-    launch.source.leaves_room = knob("CARVE", 1);
+    out.call("attend_by_group", {"work"});
+    out.keep_resident(2);
+    KernelLaunch launch =
+        out.finish(batches() * parts() * query_tiles() * cluster_, warps * warp_size, cluster_);
+    launch.source.shared_bytes = static_cast<unsigned>(
+        warps * std::max(stages * run_bytes, block_queries() * (value_width() + 2) * bytes_in(f32)));
+    launch.source.leaves_room = true;
     return launch;
   }
 

@@ -176,6 +176,7 @@ void InstructionWriter::load_ahead(const std::vector<int>& instructions, const T
     if (instruction.kind != load ||
         context_.is_settled(kernel_.accesses[instruction.access].buffer) != settled)
       continue;
+    if (settled) arguments_[index] = format("in_order({})", arguments_[index]);
     write_loads({index}, tile);
     loaded_.push_back(index);
   }

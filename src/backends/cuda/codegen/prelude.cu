@@ -19,13 +19,20 @@ constexpr T greatest(T a, T b) {
   return a > b ? a : b;
 }
 
+/// A brief kernel calls this before its wait, or the next would not be ready when it ends.
+inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 /// From Hopper on, a kernel may start before those that it depends on have ended, which hides its launch. It
 /// must call this before it touches what they do, and that lets the next kernel start in turn.
 inline void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+  let_next_kernel_start();
 }
 
 /// A length that is divided by often, with the multiplier that stands in for the division.
@@ -192,6 +199,13 @@ void fold_lanes(T (&values)[lanes], Fold fold) {
     }
     __syncthreads();
   }
+}
+
+/// Keeps the compiler from putting off the loads of a weight until after a wait.
+template <class T>
+const T* in_order(const T* weight) {
+  asm volatile("" : "+l"(weight));
+  return weight;
 }
 
 /// Starts to bring a line into the second-level cache. Earlier kernels may still write it.

@@ -89,7 +89,9 @@ RowLayout row_layout(const Kernel& kernel, const StepContext& context) {
       kernel.extent() <= 24 * int64_t{warp_size})
     layout.threads_per_row = warp_size;
   layout.rows_per_block = std::max<int64_t>(min_block_threads / layout.threads_per_row, 1);
-  if (kernel.extent() > longest_block_row && fits_cluster(kernel.extent(), hardware))
+  // Rows enough to fill the GPU are better read again from its cache than wait for each other's blocks.
+  if (kernel.extent() > longest_block_row && fits_cluster(kernel.extent(), hardware) &&
+      kernel.rows() < 2 * int64_t{hardware.processors})
     layout.cluster = std::min(ceil_div(kernel.extent(), longest_block_row / 2), max_cluster_blocks);
   layout.loads_ahead = !fills_device;
   layout.cover(kernel.extent());
@@ -195,6 +197,7 @@ KernelLaunch reduction_launch(const Kernel& kernel, const StepContext& context) 
       kernel.columns_are_contiguous ? column_layout(kernel, context.hardware) : row_layout(kernel, context);
   KernelWriter out(layout.spans_rows ? "columns" : "rows", "prelude.cu", largest_index(kernel));
   out.awaits_by_itself();
+  if (layout.loads_ahead) out.line("let_next_kernel_start();");
   // Neighbouring threads must touch neighbouring memory: columns, or else the vectors of one row.
   if (layout.spans_rows) {
     out.line("const int slot = threadIdx.x % {0}, member = threadIdx.x / {0};", layout.rows_per_block);
@@ -236,7 +239,7 @@ int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguou
   const int64_t blocks = ceil_div(rows, block_columns), columns = std::min(rows, block_columns);
   const bool is_brief = extent <= 4 * block_pass / std::min<int64_t>(rows, 8) && rows <= (4 << 20) / extent;
   if (is_brief || 2 * blocks >= blocks_to_fill) return 1;
-  return std::min(knob("CB", blocks_to_fill) / blocks, std::max<int64_t>(extent / (block_pass / columns), 1));
+  return std::min(blocks_to_fill / blocks, std::max<int64_t>(extent / (block_pass / columns), 1));
 }
 
 }  // namespace plait::detail::cuda

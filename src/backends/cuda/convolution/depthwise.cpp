@@ -60,9 +60,8 @@ KernelLaunch by_runs(const ContractionStep& step, const Convolution& convolution
     return step.rows() / width * ceil_div(width, run) * (channels / lanes);
   };
   // Runs are as long as the registers allow, unless that leaves processors idle.
-  int64_t run = is_wide && convolution.strides[1] == 1
-                    ? (width % 7 == 0 ? 7 : 8)
-                    : knob("RUN", 4) / std::min<int64_t>(convolution.strides[1], 2);
+  int64_t run = is_wide && convolution.strides[1] == 1 ? (width % 7 == 0 ? 7 : 8)
+                                                       : 4 / std::min<int64_t>(convolution.strides[1], 2);
   while (run > 1 && threads_for(run) < context.hardware.processors * depthwise_threads)
     run = ceil_div(run, 2);
 
@@ -107,7 +106,7 @@ KernelLaunch depthwise_launch(const ContractionStep& step, const Convolution& co
   constexpr int64_t widest_window = 13, longest_stride = 4;
   const bool has_runs = !convolution.is_planar && convolution.strides[1] <= longest_stride &&
                         (convolution.filter[2] - 1) * convolution.dilations[1] < widest_window &&
-                        std::ranges::max(convolution.padded_image()) < 1 << 30 && knob("RUNS", 1);
+                        std::ranges::max(convolution.padded_image()) < 1 << 30;
   return (has_runs ? by_runs : by_windows)(step, convolution, context);
 }
 

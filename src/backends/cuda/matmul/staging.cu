@@ -16,11 +16,7 @@ inline void start_copy(u32 destination, const void* source, bool is_inside) {
 template <int bytes = 16>
 void start_stream(u32 destination, const void* source, bool is_inside = true) {
   u64 policy;
-#ifdef KEEP
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-#else
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-#endif
   if constexpr (bytes == 16) {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(destination),
                  "l"(source), "r"(is_inside ? 16 : 0), "l"(policy)

@@ -17,14 +17,20 @@ struct ThinTiling {
   int64_t rows = 1;
   int64_t across = 1, deep = 1, parts = 1, steps = 1, stages = 1;
   bool makes_row = false;
+  /// Whether no two of its blocks fit on one processor.
+  bool is_alone = false;
 
   int64_t columns() const { return 16 * column_tiles * across; }
+  /// The columns of a warp are a strip.
+  int64_t strips(const ContractionStep& step) const { return ceil_div(step.columns(), 16 * column_tiles); }
   int64_t threads() const { return across * deep * warp_size; }
   int64_t made_length() const { return makes_row ? steps * deep * format.span_depth() : 0; }
+  int64_t total_bytes() const { return rows * (columns() + 4) * bytes_in(f32); }
   int64_t shared_bytes() const {
     const int64_t row_bytes = makes_row ? 0 : 2 * deep * format.span_depth() + vector_bytes;
     const int64_t stage = deep * columns() * (span_bytes + format.parameter_bytes()) + rows * row_bytes;
-    return 2 * made_length() + std::max(stages * stage, deep * rows * (columns() + 4) * bytes_in(f32));
+    return 2 * made_length() + (parts > 1 ? total_bytes() : 0) +
+           std::max(stages * stage, deep * total_bytes());
   }
 };
 
@@ -38,14 +44,23 @@ ThinTiling choose_thin_tiling(const ContractionStep& step, const Hardware& hardw
     return ceil_div(ceil_div(step.columns(), 16) * tiling.parts, hardware.processors);
   };
   // Every block reads the rows. Where those would outweigh its weights, it takes more columns and less depth.
-  while (hardware.has_clusters() && tiling.row_tiles > 1 && tiling.parts < knob("PARTS", 4) &&
-         4 * tiling.parts <= spans && block_tiles() * tiling.format.bits < knob("RATIO", 4) * tiling.rows)
+  while (hardware.has_clusters() && tiling.row_tiles > 1 && tiling.parts < 4 && 4 * tiling.parts <= spans &&
+         block_tiles() * tiling.format.bits < tiling.rows)
     tiling.parts *= 2;
-  tiling.column_tiles = tiling.row_tiles >= 4 && block_tiles() >= knob("CT", 4) ? 2 : 1;
-  // It takes half a processor, so that the next product can fetch its weights beside it.
-  const int64_t room = std::min(hardware.block_shared_bytes / 2 - (3 << 10), knob("ROOM", 112) << 10);
-  const int64_t warps = tiling.row_tiles == 1 ? knob("WARPS", 16) : 8;
-  tiling.across = std::min({ceil_div(block_tiles(), tiling.column_tiles), warps, knob("ACROSS", 16)});
+  tiling.column_tiles = tiling.row_tiles >= 4 && block_tiles() >= 8 ? 2 : 1;
+  const int64_t warps = tiling.row_tiles == 1 ? 16 : 8, wanted = ceil_div(block_tiles(), tiling.column_tiles);
+  // Where there are more blocks than processors, each line is read in longer pieces instead.
+  tiling.across = wanted <= warps ? wanted : std::min(64 / tiling.format.bits / tiling.column_tiles, warps);
+
+  // Two products share a processor, so that the next can fetch its weights beside this one. But the GPU would
+  // as soon pair the blocks of one product, and leave half of the processors idle. So a product that widens
+  // takes more than half, which spreads its own blocks, and then those of the narrowing one that follows it.
+  const bool shares = hardware.has_early_launch() && hardware.block_shared_bytes > 2 * most_shared_bytes;
+  tiling.is_alone = shares && tiling.parts == 1 && wanted <= warps && step.columns() > step.depth();
+  const int64_t larger_share = hardware.block_shared_bytes * 7 / 12;
+  const int64_t room = tiling.is_alone ? larger_share
+                       : shares        ? hardware.block_shared_bytes - larger_share - 3584
+                                       : 72 << 10;
   tiling.deep = std::min(warps / tiling.across, ceil_div(spans, tiling.parts));
   while (true) {
     tiling.steps = ceil_div(spans, tiling.deep * tiling.parts);
@@ -64,7 +79,7 @@ std::string thin_lines(int buffer, int64_t offset, const Window& lines, int64_t 
                                          out.index(lines.size()), out.index(length / half_lanes)}));
 }
 
-void define_work(const ContractionStep& step, const ThinTiling& tiling, KernelWriter& out) {
+void define_work(const ContractionStep& step, const ThinTiling& tiling, int64_t clusters, KernelWriter& out) {
   const LevelFormat& format = tiling.format;
   const int64_t length = step.packing ? format.line_bytes(step.depth()) / 2 : step.depth();
   out.line("const auto x = {};",
@@ -75,7 +90,8 @@ void define_work(const ContractionStep& step, const ThinTiling& tiling, KernelWr
   out.line("const ThinShape shape = {{{}}};",
            join({out.input(step.packing ? step.b.buffer : -1, u8, 2 * length * step.columns()),
                  out.number(format.common_zero, f32), out.index(tiling.steps),
-                 out.divisor(step.pair_distance != 0 ? step.pair_distance : 8)}));
+                 out.divisor(step.pair_distance != 0 ? step.pair_distance : 8),
+                 out.index(tiling.strips(step) / clusters), out.index(tiling.strips(step) % clusters)}));
   out.line("const ThinProduct<Plan, decltype(x), decltype(weights)> work(x, weights, shape);");
 }
 
@@ -91,63 +107,58 @@ void prefetch_small_weights(const ContractionStep& step, const StepContext& cont
   }
 }
 
-/// Ends a lambda, in which a kernel's coordinates are defined, with its loads and a lambda for the rest. That
-/// one finds what the kernel reads of the buffer `results` in `own` and `partner`.
-void write_in_two_calls(const Kernel& kernel, int results, std::string_view parameters,
-                        std::string_view ending, const StepContext& context, KernelWriter& out) {
-  InstructionWriter writer(out, {&kernel, 1}, context);
-  std::vector<int> loads, given, rest;
+/// A kernel's instructions on one element. It finds what it reads of the buffer `results` in `own` and
+/// `partner`.
+void write_element(const Kernel& kernel, int results, const StepContext& context, KernelWriter& out) {
+  std::vector<int> given, rest;
   for (int index = 0; const Instruction& instruction : kernel.instructions) {
-    const bool is_load = instruction.kind == Instruction::Kind::load;
-    (!is_load                                                ? rest
-     : kernel.accesses[instruction.access].buffer == results ? given
-                                                             : loads)
-        .push_back(index++);
+    const bool is_given =
+        instruction.kind == Instruction::Kind::load && kernel.accesses[instruction.access].buffer == results;
+    (is_given ? given : rest).push_back(index++);
   }
   std::ranges::sort(given, {},
                     [&](int index) { return kernel.accesses[kernel.instructions[index].access].offset; });
-  writer.write_once(loads, "");
-  out.line("return [=, has_failed = failed]({}) {{\nbool failed = has_failed;", parameters);
   for (const int index : given)
     out.line("const auto v{} = {};", index, index == given[0] ? "own" : "partner");
-  writer.write_once(rest, "valid");
-  out.line("{}\n}};\n}};", ending);
+  InstructionWriter(out, {&kernel, 1}, context).write_once(rest, "true");
 }
 
-/// Finds the element of a follower that reads the result `at` as its own, if there is one.
-void locate_follower(const Kernel& kernel, int results, KernelWriter& out) {
+/// Finds the element of a follower that reads the result at `row` and `column` as its own, or else returns.
+void locate_follower(const Kernel& kernel, int results, int64_t columns, KernelWriter& out) {
   const KernelAccess own = std::ranges::min(kernel.accesses, {}, [&](const KernelAccess& access) {
     return std::pair(access.buffer != results, access.offset);
   });
-  out.line("at -= {};\nvalid &= at >= 0;\nat = valid ? at : 0;", out.index(own.offset));
+  // Most results are told apart by their column alone.
+  int64_t span = 0;
+  for (std::size_t axis = 0; axis < kernel.shape.size(); ++axis)
+    span += (kernel.shape[axis] - 1) * (own.strides[axis] % columns);
+  const int64_t first = own.offset % columns + span < columns ? own.offset % columns : 0;
+  out.line("if (column < {} || column > {}) return;", out.index(first),
+           out.index(own.offset % columns + span));
+  out.line("Index at = row * weights.count + column - {};\nif (at < 0) return;", out.index(own.offset));
   for (const int64_t axis : Window{kernel.shape, own.strides}.memory_order()) {
-    out.line("Index c{0} = at;\nat = {1}.split(c{0});\nvalid &= c{0} < {2};\nc{0} = valid ? c{0} : 0;", axis,
-             out.divisor(own.strides[axis]), out.index(kernel.shape[axis]));
+    out.line("Index c{} = at;", axis);
+    out.line("at = {};",
+             own.strides[axis] == 1 ? "0" : format("{}.split(c{})", out.divisor(own.strides[axis]), axis));
+    out.line("if (c{} >= {}) return;", axis, out.index(kernel.shape[axis]));
   }
-  out.line("valid &= at == 0;");
+  out.line("if (at != 0) return;");
 }
 
 void write_results(const ContractionStep& step, const StepContext& context, KernelWriter& out) {
   const Instruction& store = step.epilogue.instructions.back();
   const int results = step.epilogue.accesses[store.access].buffer;
-  out.line("const auto epilogue = [&](Index c1, Index c2, bool valid) {{\nconst Index c0 = 0;");
-  write_in_two_calls(step.epilogue, -1, "f32 product",
-                     format("return rounded<{}>(v{});", stored_type(store.dtype), store.operands[0]), context,
-                     out);
-  std::string early, late;
-  for (int index = 0; const Kernel& follower : step.followers) {
-    out.line("const auto follower{} = [&](Index at, bool valid) {{", index);
-    locate_follower(follower, results, out);
-    write_in_two_calls(follower, results, "auto own, auto partner", "", context, out);
-    early += format("const auto then{0} = follower{0}(row * weights.count + column, valid);\n", index);
-    late += format("then{}(own, partner);\n", index++);
+  out.line("const auto epilogue = [&](Index c1, Index c2, f32 product) {{\nconst Index c0 = 0;");
+  write_element(step.epilogue, -1, context, out);
+  out.line("return rounded<{}>(v{});\n}};", stored_type(store.dtype), store.operands[0]);
+  out.line("work.run(epilogue, [&](Index row, Index column, auto own, auto partner) {{");
+  for (const Kernel& follower : step.followers) {
+    out.line("[&] {{");
+    locate_follower(follower, results, step.columns(), out);
+    write_element(follower, results, context, out);
+    out.line("}}();");
   }
-  out.line(
-      "work.run([&](Index row, Index column, Index other, bool valid) {{\n"
-      "const auto finish = epilogue(row, column, valid), finish_other = epilogue(row, other, false);\n{}"
-      "return [=](f32 sum, f32 other_sum) {{\n"
-      "const auto own = finish(sum), partner = finish_other(other_sum);\n{}}};\n}});",
-      early, late);
+  out.line("}});");
 }
 
 }  // namespace
@@ -156,10 +167,9 @@ bool is_thin_product(const ContractionStep& step) {
   if (step.packing) return true;
   // With more rows, the kernel is only for weights so large that reading them is what takes the time.
   const int64_t least_weights = step.rows() == 1 ? 1 << 16 : step.rows() <= 16 ? 1 << 20 : 1 << 21;
-  return !step.form && is_half(step.dtype) && step.batches() == 1 &&
-         step.rows() <= knob("THIN", most_thin_rows) && step.a.depth.shape.size() == 1 &&
-         step.b.depth.shape.size() == 1 && runs_along_depth(step.a) && runs_along_depth(step.b) &&
-         step.columns() * step.depth() >= least_weights &&
+  return !step.form && is_half(step.dtype) && step.batches() == 1 && step.rows() <= most_thin_rows &&
+         step.a.depth.shape.size() == 1 && step.b.depth.shape.size() == 1 && runs_along_depth(step.a) &&
+         runs_along_depth(step.b) && step.columns() * step.depth() >= least_weights &&
          step.columns() >= std::min<int64_t>(step.depth() / 16, 512);
 }
 
@@ -178,20 +188,22 @@ KernelLaunch thin_product_launch(const ContractionStep& step, const StepContext&
       std::max(largest_contraction_index(step), (step.columns() + 1024) * round_up(step.depth(), 256));
   ContractionStep::for_each_kernel(
       step, [&](const Kernel& kernel) { largest = std::max(largest, gpu::largest_index(kernel)); });
-  KernelWriter out(
-      "thin_product",
-      knob("KEEP", 0) ? "numbers.cu\"\n#define KEEP\n#include \"thin_product.cu" : "thin_product.cu",
-      largest);
-  out.declare(
-      format("struct Plan {{\n{}static constexpr int row_tiles = {}, column_tiles = {}, rows = {}, across = "
-             "{}, deep = {};\n"
-             "static constexpr int parts = {}, stages = {}, made_length = {};\nstatic constexpr bool refills "
-             "= {};\n}};",
-             tiling.format.settings(), tiling.row_tiles, tiling.column_tiles, tiling.rows, tiling.across,
-             tiling.deep, tiling.parts, tiling.stages, tiling.made_length(), tiling.steps > tiling.stages));
+  KernelWriter out("thin_product", "thin_product.cu", largest);
+  out.declare(format(R"(struct Plan {{
+{}static constexpr int row_tiles = {}, column_tiles = {}, rows = {}, across = {}, deep = {};
+static constexpr int parts = {}, stages = {}, made_length = {};
+static constexpr bool refills = {}, is_alone = {};
+}};)",
+                     tiling.format.settings(), tiling.row_tiles, tiling.column_tiles, tiling.rows,
+                     tiling.across, tiling.deep, tiling.parts, tiling.stages, tiling.made_length(),
+                     tiling.steps > tiling.stages, tiling.is_alone));
   out.awaits_by_itself();
   out.keep_resident(2);
-  define_work(step, tiling, out);
+  const int64_t clusters =
+      tiling.is_alone ? std::min<int64_t>(tiling.strips(step), context.hardware.processors) : 0;
+  const int64_t blocks = std::max(clusters, ceil_div(tiling.strips(step), tiling.across));
+  out.line("let_next_kernel_start();");
+  define_work(step, tiling, blocks, out);
   prefetch_small_weights(step, context, out);
   const bool is_settled = context.is_settled(step.b.buffer);
   if (is_settled) out.line("work.start();");
@@ -202,10 +214,10 @@ KernelLaunch thin_product_launch(const ContractionStep& step, const StepContext&
   }
   if (!is_settled) out.line("work.start();");
   write_results(step, context, out);
-  KernelLaunch launch =
-      out.finish(ceil_div(step.columns(), tiling.columns()) * tiling.parts, tiling.threads(), tiling.parts);
-  launch.source.shared_bytes = static_cast<unsigned>(tiling.shared_bytes());
-  launch.source.leaves_room = knob("CARVE", 1);
+  KernelLaunch launch = out.finish(blocks * tiling.parts, tiling.threads(), tiling.parts);
+  const int64_t least_bytes = tiling.is_alone ? context.hardware.block_shared_bytes / 2 + 1024 : 0;
+  launch.source.shared_bytes = static_cast<unsigned>(std::max(tiling.shared_bytes(), least_bytes));
+  launch.source.leaves_room = true;
   return launch;
 }
 

@@ -28,6 +28,8 @@ struct ThinShape {
   f32 common_zero;
   Index steps;
   Divisor pair_distance;
+  /// The columns of a warp are a strip. Each cluster has so many, and the first few one more.
+  Index strips, extra_strips;
 };
 
 /// `Plan` is a format of `levels.cu`, where plain weights have 16 bits. It also gives the constants above,
@@ -69,50 +71,63 @@ class ThinProduct {
     for (int k = 8 * x_.vectors + threadIdx.x; k < Plan::made_length; k += threads) made_row()[k] = {};
   }
 
-  /// `prepare(row, column, partner, valid)` loads what a result's epilogue needs. It gives the function that
-  /// takes the sums of that column and its partner.
-  template <class Prepare>
-  void run(const Prepare& prepare) const {
-    constexpr int share = Plan::rows * columns / Plan::parts;
+  /// `epilogue(row, column, sum)` gives a result, and `follow(row, column, result, partner)` takes it
+  /// further.
+  template <class Epilogue, class Follow>
+  void run(const Epilogue& epilogue, const Follow& follow) const {
     UNROLL for (int stage = 0; stage < Plan::stages && !makes_row; ++stage) {
       fetch_rows(stage, stage);
       close_copies();
     }
-    const auto prepared = [&](int own) {
-      const int result = part() * share + least(own, share - 1), row = result / columns,
-                place = result % columns;
-      const auto finish = prepare(least<Index>(row, x_.count - 1), least(column(place), weights_.count - 1),
-                                  least(column(place ^ 8), weights_.count - 1),
-                                  own < share && row < x_.count && column(place) < weights_.count);
-      return [=] { finish(total(row, place), total(row, place ^ 8)); };
-    };
-    const auto first = prepared(threadIdx.x);
+    // A thread finishes one pair of columns, in some of the block's share of the rows. One row leaves threads
+    // to spare, so two then take a pair, and each follows one side.
+    constexpr int pairs = columns / 2, own_rows = Plan::rows / Plan::parts, sides = Plan::rows == 1 ? 2 : 1;
+    const int place = threadIdx.x % pairs / 8 * 16 + threadIdx.x % pairs % 8;
+    const Index first = column(place), second = first + Index(shape_.pair_distance.length);
     multiply();
-    if (threadIdx.x < share) first();
-    if constexpr (share > threads) {
-#pragma unroll 2
-      for (int own = threads + threadIdx.x; own < share; own += threads) prepared(own)();
+    if (!has_strip(place / lines) || first >= weights_.count || threadIdx.x >= threads / pairs * pairs)
+      return;
+#pragma unroll 1
+    for (int turn = threadIdx.x / pairs; turn < sides * own_rows; turn += threads / pairs) {
+      const int own = turn / sides;
+      const Index row = part() * own_rows + own;
+      if (row >= x_.count) break;
+      const f32 sums[] = {total(own, place), total(own, place + 8)};
+      const bool has_second = second < weights_.count, swaps = turn % sides == 1;
+      const auto result = epilogue(row, first, sums[0]);
+      const auto partner = has_second ? epilogue(row, second, sums[1]) : result;
+      if (!swaps || has_second)
+        follow(row, swaps ? second : first, swaps ? partner : result, swaps ? result : partner);
+      if (sides == 1 && has_second) follow(row, second, partner, result);
     }
-    if constexpr (Plan::parts > 1) meet_cluster();
   }
 
  private:
   static int lane() { return threadIdx.x % warp_size; }
   static int warp() { return threadIdx.x / warp_size; }
   static int part() { return blockIdx.x % Plan::parts; }
-  static u8* ring() { return reinterpret_cast<u8*>(made_row() + Plan::made_length); }
+  static Index cluster() { return blockIdx.x / Plan::parts; }
+  static u8* ring() {
+    return reinterpret_cast<u8*>(made_row() + Plan::made_length) + (Plan::parts > 1 ? sizeof(Totals) : 0);
+  }
+  /// By part, and then by this block's row.
+  static Totals& received() { return *reinterpret_cast<Totals*>(made_row()); }
   static u8* own_tile(int stage) { return ring() + stage * stage_bytes + warp() * warp_bytes; }
   static void meet() { makes_row ? __syncwarp() : __syncthreads(); }
 
   Index column(int place) const {
-    Index run = (Index(blockIdx.x / Plan::parts) * columns + place) / 16 * 8 + place % 8;
+    const Index strip = cluster() * shape_.strips + least(cluster(), shape_.extra_strips);
+    Index run = (strip * lines + place) / 16 * 8 + place % 8;
     const Index in_run = shape_.pair_distance.split(run);
     return (2 * run + place / 8 % 2) * Index(shape_.pair_distance.length) + in_run;
   }
   Index warp_column(int line) const { return column(warp() / Plan::deep * lines + line); }
   Index first_span(Index step) const { return (part() * shape_.steps + step) * Plan::deep; }
   Index own_span(Index step) const { return first_span(step) + warp() % Plan::deep; }
-  bool has_span(Index step) const { return step < shape_.steps && 8 * own_span(step) < weights_.vectors; }
+  bool has_strip(int strip) const { return strip < shape_.strips + (cluster() < shape_.extra_strips); }
+  bool has_span(Index step) const {
+    return has_strip(warp() / Plan::deep) && step < shape_.steps && 8 * own_span(step) < weights_.vectors;
+  }
 
   void fetch_weights(int stage, Index step) const {
     if (!has_span(step)) return;
@@ -195,6 +210,7 @@ class ThinProduct {
   void multiply() const {
     Sums sums = {};
     if constexpr (makes_row) __syncthreads();
+    if constexpr (Plan::parts > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
     int stage = 0;
 #pragma unroll 1
     for (Index step = 0; step < shape_.steps; ++step) {
@@ -224,20 +240,31 @@ class ThinProduct {
               sums[c][i / 4][i % 4];
       }
     }
-    if constexpr (Plan::parts > 1) {
-      meet_cluster();
-    } else {
-      __syncthreads();
+    __syncthreads();
+    if constexpr (Plan::parts > 1) share_out();
+  }
+
+  /// Sends the block's sums for each row to the block that finishes it.
+  static void share_out() {
+    constexpr int own_rows = Plan::rows / Plan::parts;
+    asm volatile("barrier.cluster.wait;" ::: "memory");  // Until every block has started.
+    for (int i = 4 * threadIdx.x; i < Plan::rows * columns; i += 4 * threads) {
+      const int row = i / columns, place = i % columns;
+      Pack<f32, 4> sums = {};
+      UNROLL for (int d = 0; d < Plan::deep; ++d) {
+        const Pack<f32, 4> terms = load<4>(&reinterpret_cast<Totals*>(ring())[d][row][place]);
+        UNROLL for (int j = 0; j < 4; ++j) sums.lanes[j] += terms.lanes[j];
+      }
+      store(in_block(&received()[part() * own_rows + row % own_rows][place], row / own_rows), sums);
     }
+    meet_cluster();
   }
 
   static f32 total(int row, int place) {
     f32 sum = 0;
-    UNROLL for (int block = 0; block < Plan::parts; ++block) {
-      const Totals* totals = reinterpret_cast<Totals*>(ring());
-      if constexpr (Plan::parts > 1) totals = in_block(totals, block);
-      UNROLL for (int i = 0; i < Plan::deep; ++i) sum += totals[i][row][place];
-    }
+    UNROLL for (int i = 0; i < (Plan::parts > 1 ? Plan::parts : Plan::deep); ++i) sum +=
+        Plan::parts > 1 ? received()[i * (Plan::rows / Plan::parts) + row][place]
+                        : reinterpret_cast<Totals*>(ring())[i][row][place];
     return sum;
   }
 
