@@ -178,6 +178,7 @@ Report quantize_command(const Options& options) {
 
 Report devices_command(const Options& /*options*/) {
   std::vector<Device> usable = devices();
+  std::erase_if(usable, [](const Device& device) { return device.name().starts_with("vulkan"); });
   try {
     for (int ordinal = 0;; ++ordinal) usable.emplace_back(fmt::format("vulkan:{}", ordinal));
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the usable ones come first.

@@ -49,7 +49,7 @@ class Device {
   detail::DeviceDriver* driver_;
 };
 
-/// The CPU, then each usable NVIDIA GPU.
+/// The CPU, then each usable CUDA device. If there is none, each GPU that Vulkan can use.
 std::vector<Device> devices();
 
 }  // namespace plait

@@ -24,6 +24,12 @@ std::optional<int> number_after(std::string_view prefix, std::string_view name) 
   return error == std::errc() && end == last && number >= 0 ? std::optional(number) : std::nullopt;
 }
 
+/// The first `most` of CUDA's, or of Vulkan's if CUDA has none. A card then counts once.
+std::vector<DeviceDriver*> usable_gpus(std::size_t most) {
+  std::vector<DeviceDriver*> found = cuda::usable_drivers(most);
+  return found.empty() && !cuda::is_forked() ? vulkan::usable_drivers(most) : found;
+}
+
 DeviceDriver& find_driver(std::string_view name) {
   if (name == "cpu") return host_driver();
   if (name == "reference") return reference::driver();
@@ -31,7 +37,8 @@ DeviceDriver& find_driver(std::string_view name) {
   if (name == "vulkan") return vulkan::driver(0);
   if (const auto ordinal = number_after("vulkan:", name)) return vulkan::driver(*ordinal);
   if (name == "auto" || name == "cuda") {
-    if (const std::vector<DeviceDriver*> first = cuda::usable_drivers(1); !first.empty()) return *first[0];
+    const std::vector<DeviceDriver*> first = name == "auto" ? usable_gpus(1) : cuda::usable_drivers(1);
+    if (!first.empty()) return *first[0];
     return name == "auto" ? host_driver() : cuda::driver(0);  // The latter throws the reason.
   }
   if (const auto ordinal = number_after("cuda:", name)) return cuda::driver(*ordinal);
@@ -47,8 +54,9 @@ DeviceDriver& find_driver(std::string_view name) {
 Device::Device(const std::string& name) : driver_(&find_driver(name)) {}
 
 std::vector<Device> devices() {
+  ExitGuard::prepare();
   std::vector<Device> found = {Device()};
-  for (DeviceDriver* driver : cuda::usable_drivers()) found.push_back(Access::device(*driver));
+  for (DeviceDriver* driver : usable_gpus(SIZE_MAX)) found.push_back(Access::device(*driver));
   return found;
 }
 

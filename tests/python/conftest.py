@@ -32,7 +32,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("fused_device", [name for name in DEVICES if name != "reference"])
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        item.extra_keyword_matches.update(mark.args[0] for mark in item.iter_markers("only_on"))
+
     def is_wanted(item):
         if any(item.get_closest_marker(name) and not config.getoption(name) for name in OPTIONAL):
             return False

@@ -16,7 +16,7 @@ RECORDED = [
     HERE / "test_models.py",
     *(TESTS / folder for folder in ("ops", "compiler")),
     TESTS / "cpu/test_cpu_kernels.py",
-    *(TESTS / f"cuda/test_cuda_{name}.py" for name in ("kernels", "layers")),
+    *(TESTS / f"gpu/test_gpu_{name}.py" for name in ("kernels", "layers")),
     *(TESTS / f"nn/test_{name}.py" for name in ("layers", "optimizers")),
     *(TESTS / f"formats/test_onnx_{name}.py" for name in ("control_flow", "nodes", "operators")),
 ]

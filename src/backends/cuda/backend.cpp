@@ -202,7 +202,7 @@ class GpuBackend final : public Backend {
       return with_dense_weights(call, is_weight);
     if (node.is(Op::concat)) return concat_in_memory_order(call);
     if (node.is(Op::matmul)) return with_whole_depth(call);
-    if (node.is(Op::contract)) return with_depth_major_weights(call, is_weight);
+    if (node.is(Op::contract) && is_half(call.dtype(0))) return with_depth_major_weights(call, is_weight);
     if (node.is(Op::quantized_matmul) && is_weight(call[1])) return with_packed_weights(call);
     return fuse_hamming_top_k(call);
   }

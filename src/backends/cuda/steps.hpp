@@ -49,7 +49,6 @@ void write_prologue(Kernel kernel, int buffer, const std::string& array, int64_t
 int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous, const Hardware& hardware);
 
 KernelLaunch contraction_launch(const ContractionStep& step, const StepContext& context);
-int64_t largest_contraction_index(const ContractionStep& step);
 int64_t contraction_parts(int64_t results, int64_t depth);
 
 // The operations of `ops/kernel_ops.hpp`.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backends/gpu/convolution.hpp"
+
 namespace plait::detail::gpu {
 
 Word Word::number(const Scalar& value, DType dtype) {
@@ -34,6 +36,21 @@ int64_t largest_index(const Kernel& kernel) {
   int64_t largest = element_count(kernel.shape);
   for (const KernelAccess& access : kernel.accesses)
     largest = std::max(largest, reach(kernel.shape, access.strides));
+  return largest;
+}
+
+int64_t largest_contraction_index(const ContractionStep& step) {
+  int64_t largest = std::max(largest_index(step.epilogue), step.depth());
+  if (step.form) {
+    const Convolution convolution = Convolution::of(*step.form);
+    return std::max(
+        {largest, element_count(convolution.filter), 2 * element_count(convolution.padded_image())});
+  }
+  if (step.packing) largest = std::max(largest, (step.columns() + 1024) * round_up(step.depth(), 256));
+  for (const ContractionStep::Factor* each : {&step.a, &step.b}) {
+    largest = std::max(largest, reach(joined(each->batch.shape, each->free.shape, each->depth.shape),
+                                      joined(each->batch.strides, each->free.strides, each->depth.strides)));
+  }
   return largest;
 }
 

@@ -52,6 +52,7 @@ struct Word {
 int64_t reach(const Shape& shape, const Strides& strides);
 /// A bound on the indices of a kernel.
 int64_t largest_index(const Kernel& kernel);
+int64_t largest_contraction_index(const ContractionStep& step);
 /// Where an instruction's access starts: an address, or for `iota` a number.
 Word origin_of(const Kernel& kernel, const Instruction& instruction);
 /// Whether the compiler makes much better code when it knows this constant: an exponent or an integer

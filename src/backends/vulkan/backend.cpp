@@ -2,11 +2,15 @@
 
 #include <algorithm>
 
+#include "backends/shared/operands.hpp"
+#include "backends/vulkan/attention/attention.hpp"
 #include "backends/vulkan/driver/runner.hpp"
 #include "backends/vulkan/kernels/steps.hpp"
+#include "backends/vulkan/products/products.hpp"
 #include "core/process/cancellation.hpp"
 #include "core/text.hpp"
 #include "ops/build.hpp"
+#include "ops/kernel_ops.hpp"
 
 namespace plait::detail::vulkan {
 namespace {
@@ -24,13 +28,21 @@ struct HandKernel {
   Launches (*launches)(const CallStep&, const StepContext&);
 };
 constexpr auto kernels = std::to_array<HandKernel>({
+    {Op::attend, attention_launches},
+    {Op::gru_loop, time_loop_launches},
+    {Op::gru_loop_gradient, time_loop_launches},
+    {Op::lstm_loop, time_loop_launches},
+    {Op::lstm_loop_gradient, time_loop_launches},
+    {Op::rnn_loop, time_loop_launches},
+    {Op::rnn_loop_gradient, time_loop_launches},
     {Op::reinterpret, reinterpret_launches},
     {Op::scatter_add, scatter_add_launches},
     {Op::top_k_rows, top_k_rows_launches},
 });
 
-Launches launches_of(const Program& program, const Step& step) {
-  const StepContext context = {program.checks, guarded_buffers(program, step), step.scratch};
+Launches launches_of(const Gpu& gpu, const Program& program, const Step& step) {
+  const StepContext context = {gpu.facts().abilities, true, program.checks, guarded_buffers(program, step),
+                               step.scratch};
   if (const auto* product = std::get_if<ContractionStep>(&step.work))
     return {{contraction_launch(*product, context)}};
   if (const auto* call = std::get_if<CallStep>(&step.work)) {
@@ -47,7 +59,7 @@ Launches launches_of(const Program& program, const Step& step) {
 }
 
 struct LaunchDraft final : Draft {
-  LaunchDraft(const Program& program, const Step& step) : launches(launches_of(program, step)) {}
+  explicit LaunchDraft(Launches given) : launches(std::move(given)) {}
   std::size_t scratch_bytes() const override { return launches.scratch_bytes; }
 
   Launches launches;
@@ -58,6 +70,8 @@ class VulkanProgram final : public LoadedProgram {
   VulkanProgram(Gpu& gpu, const Program& program) : gpu_(gpu), program_(program) {
     const std::size_t cancellable = cancellable_steps(program);
     std::vector<std::size_t> first_tasks = {0};
+    // The steps before this one are known to have ended.
+    int first_running = 0;
     for (std::size_t index = 0; const Step& step : program.steps) {
       if (step.like >= 0) {
         for (std::size_t earlier = first_tasks[step.like]; earlier < first_tasks[step.like + 1]; ++earlier) {
@@ -66,12 +80,17 @@ class VulkanProgram final : public LoadedProgram {
         }
       } else {
         add_tasks(step, program.drafts.empty()
-                            ? launches_of(program, step)
+                            ? launches_of(gpu, program, step)
                             : static_cast<const LaunchDraft&>(*program.drafts[index]).launches);
       }
+      for (std::size_t position = first_tasks.back(); position < tasks_.size(); ++position) {
+        Task& task = tasks_[position];
+        if (position == first_tasks.back())
+          task.is_beside_last = step.after.empty() || std::ranges::max(step.after) < first_running;
+        if (!task.is_beside_last) first_running = static_cast<int>(index);
+        task.may_be_cancelled = index + 1 < cancellable;
+      }
       ++index;
-      for (std::size_t task = first_tasks.back(); task < tasks_.size(); ++task)
-        tasks_[task].may_be_cancelled = index < cancellable;
       first_tasks.push_back(tasks_.size());
     }
   }
@@ -99,24 +118,27 @@ class VulkanBackend final : public Backend {
  public:
   explicit VulkanBackend(Gpu& gpu) : gpu_(gpu) {}
 
-  // A product of one row or column fills no tile. As sums of products it reads its matrix once all the same.
   bool claims(const Call& call) const override {
-    if (!call.node().is(Op::contract) || !is_floating(call.dtype(0)) || call.count(0) == 0 ||
-        call.count(1) == 0)
-      return false;
-    const Lengths a = call.lengths(0);
-    const int64_t rows_end = std::ssize(a) - call->integer("depth_rank");
-    return element_count(part(a, call->integer("batch_rank"), rows_end)) != 1 &&
-           call.result_type().count() != element_count(part(a, 0, rows_end)) &&
-           part(a, rows_end).product() <= deepest_contraction;
+    if (is_time_loop(call.op()) || is_time_loop_gradient(call.op()))
+      return claims_time_loop(call, abilities_);
+    return call.node().op->kind == OpKind::contract && claims_contraction(call);
   }
 
   std::optional<Tensors> rewrite(const Call& call,
-                                 const std::function<bool(const Tensor&)>& /*is_weight*/) const override {
-    if (!call.node().is(Op::scatter_add) || !is_half(call.dtype(0))) return std::nullopt;
-    return apply(Op::scatter_add, {widened(call[0]), call[1], widened(call[2])}, call.node().attributes)
-        .to(call[0]);
+                                 const std::function<bool(const Tensor&)>& is_weight) const override {
+    const Node& node = call.node();
+    if (node.is_one_of({Op::contract, Op::quantized_matmul, Op::convolution}))
+      return rewrite_product(call, abilities_, is_weight);
+    if (node.is(Op::attention)) return rewrite_attention(call, abilities_);
+    if (node.is(Op::concat)) return concat_in_memory_order(call);
+    if (!node.is(Op::scatter_add) || !is_half(call.dtype(0))) return std::nullopt;
+    return apply(Op::scatter_add, {widened(call[0]), call[1], widened(call[2])}, node.attributes).to(call[0]);
   }
+
+  bool merges_all_projections() const override { return true; }
+  bool overlaps_steps() const override { return true; }
+  std::size_t smallest_reused_bytes() const override { return std::size_t{64} << 10; }
+  std::size_t alignment() const override { return vector_bytes; }
 
   int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous) const override {
     return vulkan::reduction_parts(rows, extent, columns_are_contiguous);
@@ -126,7 +148,7 @@ class VulkanBackend final : public Backend {
   }
 
   std::unique_ptr<const Draft> draft(const Program& program, const Step& step) const override {
-    return std::make_unique<LaunchDraft>(program, step);
+    return std::make_unique<LaunchDraft>(launches_of(gpu_, program, step));
   }
   std::unique_ptr<LoadedProgram> load(const Program& program) const override {
     return std::make_unique<VulkanProgram>(gpu_, program);
@@ -134,6 +156,7 @@ class VulkanBackend final : public Backend {
 
  private:
   Gpu& gpu_;
+  const Abilities& abilities_ = gpu_.facts().abilities;
 };
 
 }  // namespace

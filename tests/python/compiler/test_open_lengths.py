@@ -182,7 +182,7 @@ def selecting(graph):
         encoder,
         u_net,
         resizing,
-        pytest.param(recurrent, marks=pytest.mark.tuned),
+        recurrent,
         scanning,
         training,
         selecting,

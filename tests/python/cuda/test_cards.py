@@ -41,9 +41,9 @@ def on_cards(stand_in):
 @pytest.mark.parametrize(
     "file",
     [
-        "cuda/test_cuda_decoding.py",
-        "cuda/test_cuda_kernels.py",
-        "cuda/test_cuda_layers.py",
+        "gpu/test_gpu_decoding.py",
+        "gpu/test_gpu_kernels.py",
+        "gpu/test_gpu_layers.py",
         "ops/test_large_operations.py",
     ],
 )

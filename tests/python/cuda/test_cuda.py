@@ -121,7 +121,7 @@ def test_layers_compile_without_warpgroups():
 
 def test_the_general_kernels_give_the_same_results():
     require("cuda")
-    tests = [str(Path(__file__).with_name(f"test_cuda_{name}.py")) for name in ("kernels", "layers")]
+    tests = [str(Path(__file__).parents[1] / f"gpu/test_gpu_{name}.py") for name in ("kernels", "layers")]
     chosen = (
         "16_bit or (gru_teams and cluster and plain) or (every_length and 50257)"
         " or (gradients_of_attention and odd) or (heads_share and window)"

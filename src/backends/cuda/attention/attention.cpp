@@ -11,32 +11,6 @@ namespace {
 
 constexpr int64_t widest_tile = 128;
 
-int64_t lanes_of(DType dtype) { return vector_bytes / bytes_in(dtype); }
-
-Ints result_order(int64_t rank, bool heads_inside) {
-  return heads_inside ? swapped_axes(rank - 3, rank - 2, rank) : sequence(0, rank);
-}
-
-TensorType result_like(const Call& call, int input, const Length& width) {
-  Lengths shape = call.lengths(input);
-  shape.back() = width;
-  return {call.dtype(0), pick(shape, result_order(std::ssize(shape), call->flag("heads_inside")))};
-}
-
-const OpDef& forward_operation() {
-  static const auto& op = *new OpDef{
-      .id = Op::attend,
-      .kind = OpKind::kernel,
-      .optional_from = 3,
-      .takes_strides = true,
-      .has_optional_results = true,
-      .infer = [](const Call& call) {
-        return Types{result_like(call, 0, call.lengths(2).back()),
-                     TensorType{f32, joined(Lengths{2}, part(call.lengths(0), 0, call.type(0).rank() - 1))}};
-      }};
-  return op;
-}
-
 const OpDef& backward_operation() {
   static const auto& op =
       *new OpDef{.id = Op::attend_backward,
@@ -51,19 +25,6 @@ const OpDef& backward_operation() {
                  }};
   return op;
 }
-
-bool has_vector_rows(const Tensor& x) {
-  OpenWindow window = window_in_memory(x);
-  for (std::size_t axis = 0; axis < window.shape.size(); ++axis) {
-    if (window.shape[axis] == 1) window.strides[axis] = 0;
-  }
-  return choose(
-             joined(window.strides, Lengths{window.offset}), [lanes = lanes_of(x.dtype())](const Ints& all) {
-               return is_packed({.strides = part(all, 0, std::ssize(all) - 1), .offset = all.back()}, lanes);
-             }) != 0;
-}
-
-Tensor with_vector_rows(const Tensor& x) { return has_vector_rows(x) ? x : x.contiguous(); }
 
 bool has_kernel(const Call& call) {
   const DType dtype = call.dtype(0);
@@ -120,11 +81,6 @@ std::optional<std::array<Tensor, 2>> bounds_of(const Call& call) {
 
 }  // namespace
 
-Window result_window(const Shape& shape, bool heads_inside) {
-  const Ints order = result_order(std::ssize(shape), heads_inside);
-  return Window::dense(pick(shape, order)).permuted(order);
-}
-
 std::optional<Tensors> rewrite_attention(const Call& call) {
   if (!has_kernel(call)) return std::nullopt;
   const bool is_gradient = call.node().is(Op::attention_gradient);
@@ -144,15 +100,11 @@ std::optional<Tensors> rewrite_attention(const Call& call) {
                                   ends,
                                   open,
                                   by_row ? call[attention_input::seen] : visible};
-  // Heads that were split from one row are likely to be joined again, which is then free.
-  const Lengths strides = window_in_memory(call[0]).strides;
-  const auto rank = std::ssize(strides);
-  const bool heads_inside = rank > 2 && strides[rank - 3] != 0 && strides[rank - 3] < strides[rank - 2];
-  const Attributes attributes = call.node().attributes.with("heads_inside", heads_inside);
-  const Ints order = result_order(rank, heads_inside);
+  const Attributes attributes = with_result_order(call);
+  const Ints order = result_order(call.type(0).rank(), attributes.flag("heads_inside"));
 
   // For a gradient, lowering merges this with the forward pass.
-  const Tensors forward = apply_own(forward_operation(), operands, attributes);
+  const Tensors forward = apply_own(attend_operation(), operands, attributes);
   const Tensor output = forward[0].permute(order);
   if (!is_gradient) return output;
 

@@ -8,10 +8,6 @@ namespace {
 
 using enum Instruction::Kind;
 
-bool touches_memory(const Instruction& instruction) {
-  return instruction.kind == load || instruction.kind == gather || instruction.kind == store;
-}
-
 bool writes_buffer(const Kernel& kernel, int buffer) {
   return std::ranges::any_of(kernel.instructions, [&](const Instruction& instruction) {
     return instruction.kind == store && kernel.accesses[instruction.access].buffer == buffer;
@@ -19,27 +15,6 @@ bool writes_buffer(const Kernel& kernel, int buffer) {
 }
 
 }  // namespace
-
-bool is_packed(const KernelAccess& access, int64_t lanes, int64_t axis) {
-  const auto is_aligned = [&](int64_t distance) { return distance % lanes == 0; };
-  const auto own = (axis < 0 ? access.strides.end() : access.strides.begin()) + axis;
-  return *own == 1 && is_aligned(access.offset) && std::all_of(access.strides.begin(), own, is_aligned) &&
-         std::all_of(own + 1, access.strides.end(), is_aligned);
-}
-
-int64_t preferred_lanes(const Kernel& kernel) {
-  // What repeats, such as a number for each channel, comes from the cache.
-  int64_t widest = 0;
-  for (const Instruction& instruction : kernel.instructions) {
-    if (!touches_memory(instruction) || instruction.per_row) continue;
-    const Strides& strides = kernel.accesses[instruction.access].strides;
-    bool repeats = false;
-    for (std::size_t axis = 0; instruction.kind == load && axis < strides.size(); ++axis)
-      repeats |= strides[axis] == 0 && kernel.shape[axis] > 1;
-    if (!repeats) widest = std::max(widest, bytes_in(instruction.dtype));
-  }
-  return widest <= 2 ? 8 : 4;
-}
 
 InstructionWriter::InstructionWriter(KernelWriter& out, std::span<const Kernel> kernels,
                                      const StepContext& context,

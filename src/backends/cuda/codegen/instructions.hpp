@@ -17,15 +17,6 @@ struct Tile {
   std::string after_loads = {};
 };
 
-/// Whether `lanes` elements of an access are one aligned vector, wherever along the axis a tile starts.
-bool is_packed(const KernelAccess& access, int64_t lanes, int64_t axis = -1);
-/// How many neighbours along `lane_axis` one thread should take, if their number allows it.
-int64_t preferred_lanes(const Kernel& kernel);
-/// The axis that runs along memory. Where it is a kept one, each lane is a row of its own.
-inline int64_t lane_axis(const Kernel& kernel) {
-  return (kernel.columns_are_contiguous ? kernel.kept_rank() : std::ssize(kernel.shape)) - 1;
-}
-
 /// Turns a kernel's instructions into statements. Instruction `i` becomes the variable `v<i>`, and the
 /// coordinate along axis `k` is expected in `c<k>`.
 class InstructionWriter {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backends/cuda/driver/libraries.hpp"
-#include "backends/gpu/launch.hpp"
+#include "backends/gpu/vectors.hpp"
 #include "core/text.hpp"
 
 namespace plait::detail::cuda {
@@ -14,8 +14,6 @@ namespace plait::detail::cuda {
 using namespace gpu;
 
 inline constexpr int warp_size = 32;
-/// What every buffer is aligned to, and the widest access of one thread.
-inline constexpr int64_t vector_bytes = 16;
 
 /// A translation unit with one kernel.
 struct KernelSource {

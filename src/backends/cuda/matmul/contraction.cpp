@@ -67,15 +67,6 @@ bool stores_along_rows(const Kernel& epilogue) {
 
 }  // namespace
 
-int64_t largest_contraction_index(const ContractionStep& step) {
-  int64_t largest = std::max(largest_index(step.epilogue), step.depth());
-  for (const ContractionStep::Factor* each : {&step.a, &step.b}) {
-    largest = std::max(largest, reach(joined(each->batch.shape, each->free.shape, each->depth.shape),
-                                      joined(each->batch.strides, each->free.strides, each->depth.strides)));
-  }
-  return largest;
-}
-
 KernelLaunch contraction_launch(const ContractionStep& step, const StepContext& context) {
   const Tiling tiling = choose_tiling(step, context.hardware);
   KernelWriter out("contraction", "contraction.cu", largest_contraction_index(step));

@@ -1,4 +1,4 @@
-// Quantised weights as `levels.hpp` lays them out, which become numbers only in registers.
+// Quantised weights as `gpu/levels.hpp` lays them out, which become numbers only in registers.
 //
 // `Format` gives the 16-bit type `T`, the `bits` of a level, the `groups` of a span that each have a scale,
 // the type `Parameter` of those, and whether it `has_zeros` too.

@@ -111,13 +111,6 @@ std::string patches(const Convolution& convolution, int buffer, DType dtype, Ker
                       out.divisor(convolution.image[3])}));
 }
 
-int64_t largest_index(const ContractionStep& step) {
-  if (!step.form) return largest_contraction_index(step);
-  const Convolution convolution = Convolution::of(*step.form);
-  return std::max({cuda::largest_index(step.epilogue), element_count(convolution.filter),
-                   2 * element_count(convolution.padded_image())});
-}
-
 /// The registers that the epilogue's loads take for each chunk of results.
 int64_t loaded_registers(const Kernel& epilogue) {
   int64_t bytes = 0;
@@ -148,23 +141,17 @@ void write_epilogue(const ContractionStep& step, const TensorTiling& tiling, con
 
 }  // namespace
 
-bool runs_along_depth(const ContractionStep::Factor& factor) {
-  return factor.depth.shape.back() % half_lanes == 0 &&
-         is_packed({.strides = joined(factor.batch.strides, factor.free.strides, factor.depth.strides),
-                    .offset = factor.offset},
-                   half_lanes);
-}
-
 bool is_tensor_product(const ContractionStep& step) {
-  if (step.form) return runs_by(step, Method::tensor_product);
-  return is_half(step.dtype) && step.columns() % half_lanes == 0 && runs_along_depth(step.a) &&
-         runs_along_depth(step.b);
+  if (step.form) return runs_by(step, Method::product);
+  return is_half(step.dtype) && step.columns() % half_lanes == 0 && runs_along_depth(step.a, half_lanes) &&
+         runs_along_depth(step.b, half_lanes);
 }
 
 KernelLaunch tensor_product_launch(const ContractionStep& step, const StepContext& context) {
   const TensorTiling tiling =
       (context.is_open && !step.form ? choose_common_tiling : choose_tensor_tiling)(step, context.hardware);
-  KernelWriter out(step.form ? "convolution" : "tensor_product", "tensor_product.cu", largest_index(step));
+  KernelWriter out(step.form ? "convolution" : "tensor_product", "tensor_product.cu",
+                   largest_contraction_index(step));
   out.declare(format(
       "struct Plan {{\nusing T = {};\nstatic constexpr int rows = {}, columns = {}, parts = {}, stages = "
       "{};\n"
@@ -191,32 +178,6 @@ KernelLaunch tensor_product_launch(const ContractionStep& step, const StepContex
   KernelLaunch launch = out.finish(tiling.blocks(step), tiling.threads(), tiling.parts);
   launch.source.shared_bytes = static_cast<unsigned>(tiling.shared_bytes());
   return launch;
-}
-
-std::optional<Tensors> with_depth_major_weights(const Call& call,
-                                                const std::function<bool(const Tensor&)>& is_weight) {
-  if (!call.node().is(Op::contract) || !is_half(call.dtype(0)) || call->integer("batch_rank") != 0 ||
-      call->integer("depth_rank") != 1 || call.type(1).rank() != 2 || call->has("packed_width")) {
-    return std::nullopt;
-  }
-  if (!is_weight(call[1])) return std::nullopt;
-  const Window weights = pinned(window_in_memory(call[1]));
-  if (weights.size() < 1024 || !weights.is_injective()) return std::nullopt;
-  const auto missing = [&](int axis) {
-    return round_up(weights.shape[axis], half_lanes) - weights.shape[axis];
-  };
-  // Padding to whole vectors may add a launch on each side, which only a large product pays for.
-  const int64_t least_results = ceil_div(int64_t{1} << 26, weights.shape[0]);
-  const bool is_whole = missing(0) == 0 && missing(1) == 0;
-  if (is_whole ? weights.strides[0] == 1
-               : std::ranges::min(weights.shape) < 128 || call.result_type().count() < least_results)
-    return std::nullopt;
-
-  const Ints none(call.type(0).rank());
-  const Tensor x = call[0].pad(PadMode::zero, none, joined(part(none, 1), Ints{missing(0)}));
-  const Tensor rows = call[1].transpose().pad(PadMode::zero, {0, 0}, {missing(1), missing(0)});
-  return apply(Op::contract, {x, densely(rows).transpose()}, call.node().attributes)
-      .slice(-1, {0, weights.shape[1]});
 }
 
 }  // namespace plait::detail::cuda

@@ -168,8 +168,9 @@ bool is_thin_product(const ContractionStep& step) {
   // With more rows, the kernel is only for weights so large that reading them is what takes the time.
   const int64_t least_weights = step.rows() == 1 ? 1 << 16 : step.rows() <= 16 ? 1 << 20 : 1 << 21;
   return !step.form && is_half(step.dtype) && step.batches() == 1 && step.rows() <= most_thin_rows &&
-         step.a.depth.shape.size() == 1 && step.b.depth.shape.size() == 1 && runs_along_depth(step.a) &&
-         runs_along_depth(step.b) && step.columns() * step.depth() >= least_weights &&
+         step.a.depth.shape.size() == 1 && step.b.depth.shape.size() == 1 &&
+         runs_along_depth(step.a, half_lanes) && runs_along_depth(step.b, half_lanes) &&
+         step.columns() * step.depth() >= least_weights &&
          step.columns() >= std::min<int64_t>(step.depth() / 16, 512);
 }
 
@@ -194,7 +195,7 @@ KernelLaunch thin_product_launch(const ContractionStep& step, const StepContext&
 static constexpr int parts = {}, stages = {}, made_length = {};
 static constexpr bool refills = {}, is_alone = {};
 }};)",
-                     tiling.format.settings(), tiling.row_tiles, tiling.column_tiles, tiling.rows,
+                     settings_of(tiling.format), tiling.row_tiles, tiling.column_tiles, tiling.rows,
                      tiling.across, tiling.deep, tiling.parts, tiling.stages, tiling.made_length(),
                      tiling.steps > tiling.stages, tiling.is_alone));
   out.awaits_by_itself();

@@ -21,12 +21,14 @@ struct Header {
 };
 
 constexpr Count version_1_2 = 1 << 22 | 2 << 12;
-constexpr int out_of_host_memory = -1, out_of_device_memory = -2, device_lost = -4, too_many_objects = -10;
+constexpr int not_ready = 1, out_of_host_memory = -1, out_of_device_memory = -2, device_lost = -4,
+              too_many_objects = -10;
 constexpr Flags compute_queue = 2, compute_shader = 0x20, compute_pipeline = 1, enumerates_portability = 1;
 constexpr Flags device_local = 1, host_visible = 2, host_coherent = 4, host_cached = 8;
 constexpr Flags transfer_and_address_usage = 0x20023, has_device_address = 2;
-constexpr Flags compute_and_transfer_stages = 0x1800, host_stage = 0x4000;
-constexpr Flags device_writes = 0x1040, device_reads = 0x820, host_reads = 0x2000;
+constexpr Flags compute_stage = 0x800, transfer_stage = 0x1000, host_stage = 0x4000, full_subgroups = 2;
+constexpr Flags shader_reads = 0x20, shader_writes = 0x40, transfer_reads = 0x800, transfer_writes = 0x1000,
+                host_reads = 0x2000;
 enum class DeviceType : std::uint32_t { other, integrated, discrete, virtualized, software };
 
 struct ApplicationInfo {
@@ -54,15 +56,32 @@ struct Properties {
   Count api_version = 0, driver_version = 0, vendor = 0, model = 0;
   DeviceType type = {};
   std::array<char, 256> name = {};
-  std::array<std::byte, 252> earlier_limits = {};
+  std::array<std::byte, 236> earlier_limits = {};
+  Count shared_bytes = 0;
+  std::array<Count, 3> most_groups = {};
   Count most_threads = 0, most_threads_along_x = 0;
   std::array<std::byte, 288> later_limits = {};
 };
 struct FloatProperties {
   Header<1000197000> header = {};
-  std::array<Flags, 3> earlier = {};
-  Flags keeps_nan_f32 = 0, keeps_nan_f64 = 0;
-  std::array<Flags, 12> later = {};
+  static constexpr Flags each_width_alone = 1;
+  Flags subnormal_independence = 0, rounding_independence = 0;
+  /// For 16, 32 and 64 bits.
+  std::array<Flags, 3> keeps_nan = {}, keeps_subnormals = {}, flushes = {}, rounds_to_even = {},
+                       truncates = {};
+};
+struct SubgroupProperties {
+  Header<1000094000> header = {};
+  Count threads = 0;
+  std::array<Flags, 3> others = {};
+};
+struct MatrixProperties {
+  static constexpr Flags float16 = 0, float32 = 1, bfloat16 = 1000141000, subgroup = 3;
+  Header<1000506001> header = {};
+  Count rows = 0, columns = 0, depth = 0;
+  /// Of the two factors, the addend and the result.
+  std::array<Flags, 4> types = {};
+  Flags saturates = 0, scope = 0;
 };
 struct AllocationLimits {
   Header<1000168000> header = {};
@@ -81,9 +100,24 @@ struct Features11 {
   std::array<Flags, 12> has = {};
 };
 struct Features12 {
-  static constexpr int stored_8_bits = 2, addresses = 38;
+  static constexpr int stored_8_bits = 2, f16 = 7, addresses = 38, memory_model = 41, device_scope = 42;
   Header<51> header = {};
   std::array<Flags, 47> has = {};
+};
+struct MatrixFeatures {
+  static constexpr const char* extension = "VK_KHR_cooperative_matrix";
+  Header<1000506000> header = {};
+  Flags has_matrices = 0, checks_bounds = 0;
+};
+struct SubgroupFeatures {
+  static constexpr const char* extension = "VK_EXT_subgroup_size_control";
+  Header<1000225002> header = {};
+  Flags controls_size = 0, fills_subgroups = 0;
+};
+struct Bfloat16Features {
+  static constexpr const char* extension = "VK_KHR_shader_bfloat16";
+  Header<1000141000> header = {};
+  Flags has_type = 0, has_dot = 0, has_matrices = 0;
 };
 struct QueueFamily {
   Flags flags;
@@ -204,7 +238,7 @@ struct BeginInfo {
 };
 struct MemoryBarrier {
   Header<46> header = {};
-  Flags before = device_writes, after = device_writes | device_reads | host_reads;
+  Flags before = 0, after = 0;
 };
 struct BufferCopy {
   Size from, to, bytes;
@@ -214,6 +248,7 @@ struct BufferCopy {
 #define PLAIT_VULKAN_FUNCTIONS(X)                                                                            \
   X(int, EnumerateInstanceExtensionProperties, const char*, Count*, Extension*)                              \
   X(int, CreateInstance, const InstanceInfo*, void*, Handle*)                                                \
+  X(void*, GetInstanceProcAddr, Handle, const char*)                                                         \
   X(int, EnumeratePhysicalDevices, Handle, Count*, Handle*)                                                  \
   X(int, EnumerateDeviceExtensionProperties, Handle, const char*, Count*, Extension*)                        \
   X(void, GetPhysicalDeviceProperties2, Handle, Properties*)                                                 \
@@ -250,6 +285,7 @@ struct BufferCopy {
   X(int, CreateFence, Handle, const FenceInfo*, void*, Handle*)                                              \
   X(void, DestroyFence, Handle, Handle, void*)                                                               \
   X(int, ResetFences, Handle, Count, const Handle*)                                                          \
+  X(int, GetFenceStatus, Handle, Handle)                                                                     \
   X(int, WaitForFences, Handle, Count, const Handle*, Flags, Size)                                           \
   X(int, QueueSubmit, Handle, Count, const SubmitInfo*, Handle)
 

@@ -1,6 +1,8 @@
 #include "backends/vulkan/driver/gpu.hpp"
 
+#include <chrono>
 #include <cstring>
+#include <utility>
 
 #include "backends/vulkan/driver/runner.hpp"
 #include "backends/vulkan/kernels/steps.hpp"
@@ -8,28 +10,6 @@
 #include "core/text.hpp"
 
 namespace plait::detail::vulkan {
-namespace {
-
-vk::Handle create_device(const Facts& facts) {
-  vk::Features12 features_1_2;
-  vk::Features11 features_1_1 = {{.next = &features_1_2}};
-  vk::Features features = {{.next = &features_1_1}};
-  features.has[vk::Features::f64] = facts.has_f64;
-  features.has[vk::Features::i64] = features_1_1.has[vk::Features11::stored_16_bits] = 1;
-  features_1_2.has[vk::Features12::stored_8_bits] = features_1_2.has[vk::Features12::addresses] = 1;
-  const float priority = 1;
-  const vk::QueueInfo queue = {.family = facts.queue_family, .priorities = &priority};
-  const char* const subset = "VK_KHR_portability_subset";
-  const vk::DeviceInfo info = {.header = {.next = &features},
-                               .queues = &queue,
-                               .extension_count = facts.is_portability_subset,
-                               .extensions = &subset};
-  vk::Handle device = nullptr;
-  vk::check(vk::api().CreateDevice(facts.physical, &info, nullptr, &device), "open the device");
-  return device;
-}
-
-}  // namespace
 
 Gpu::Gpu(std::string name, const Facts& facts)
     : DeviceDriver(std::move(name), false, std::size_t{256} << 20),
@@ -51,7 +31,7 @@ vk::Handle Gpu::pipeline(const Launch& launch) {
   const ExitGuard in_driver;
   const vk::ShaderInfo shader = {.bytes = sizeof(launch.code[0]) * launch.code.size(),
                                  .code = launch.code.data()};
-  vk::PipelineInfo info = {.layout = layout_};
+  vk::PipelineInfo info = {.stage_flags = launch.uses_matrices ? vk::full_subgroups : 0, .layout = layout_};
   vk::check(api.CreateShaderModule(device_, &shader, nullptr, &info.shader), "read a shader");
   vk::Handle made = nullptr;
   const int status = api.CreateComputePipelines(device_, nullptr, 1, &info, nullptr, &made);
@@ -124,11 +104,15 @@ Commands::~Commands() {
   api_.DestroyCommandPool(gpu_.device_, pool_, nullptr);
 }
 
-void Commands::await_earlier_work() const {
-  const vk::MemoryBarrier barrier;
-  api_.CmdPipelineBarrier(batches_.back(), vk::compute_and_transfer_stages,
-                          vk::compute_and_transfer_stages | vk::host_stage, 0, 1, &barrier, 0, nullptr, 0,
-                          nullptr);
+void Commands::await_earlier_work(bool is_dispatch) {
+  using namespace vk;
+  const Flags others = std::exchange(follows_dispatch_, is_dispatch) && is_dispatch ? 0 : ~Flags{0};
+  const MemoryBarrier barrier = {
+      .before = shader_writes | (others & transfer_writes),
+      .after = shader_reads | shader_writes | (others & (transfer_reads | transfer_writes | host_reads))};
+  const Flags stages = compute_stage | (others & transfer_stage);
+  api_.CmdPipelineBarrier(batches_.back(), stages, stages | (others & host_stage), 0, 1, &barrier, 0, nullptr,
+                          0, nullptr);
 }
 
 void Commands::begin_batch() {
@@ -148,25 +132,25 @@ void Commands::begin_again() {
 }
 
 void Commands::copy(const Heap::Place& from, const Heap::Place& to, std::size_t bytes) {
-  await_earlier_work();
+  await_earlier_work(false);
   const vk::BufferCopy region = {from.offset, to.offset, bytes};
   api_.CmdCopyBuffer(batches_.back(), from.buffer, to.buffer, 1, &region);
 }
 
 void Commands::dispatch(vk::Handle pipeline, const Pushed& pushed, std::uint32_t groups,
                         bool is_beside_last) {
-  if (!is_beside_last) await_earlier_work();
+  if (!is_beside_last || !follows_dispatch_) await_earlier_work(true);
   api_.CmdBindPipeline(batches_.back(), vk::compute_pipeline, pipeline);
   api_.CmdPushConstants(batches_.back(), gpu_.layout_, vk::compute_shader, 0, sizeof pushed, &pushed);
   api_.CmdDispatch(batches_.back(), groups, 1, 1);
 }
 
 void Commands::end_batch() {
-  await_earlier_work();
+  await_earlier_work(false);
   vk::check(api_.EndCommandBuffer(batches_.back()), "record commands");
 }
 
-void Commands::run(std::size_t batch) {
+void Commands::run(std::size_t first, std::size_t count) {
   const vk::Api& api = vk::api();
   const ExitGuard in_driver;
   const vk::FenceInfo fence;
@@ -174,9 +158,16 @@ void Commands::run(std::size_t batch) {
                               : api.ResetFences(gpu_.device_, 1, &fence_),
             "prepare a fence");
   {
-    const vk::SubmitInfo submission = {.buffers = &batches_[batch]};
+    const vk::SubmitInfo submission = {.buffer_count = static_cast<vk::Count>(count),
+                                       .buffers = &batches_[first]};
     const std::scoped_lock lock(gpu_.queue_mutex_);
     vk::check(api.QueueSubmit(gpu_.queue_, 1, &submission, fence_), "start work");
+  }
+  // Waking up takes as long as a small model runs. A software driver needs the processor itself.
+  const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(knob("SPIN", 2000));
+  while (gpu_.facts_.type != vk::DeviceType::software &&
+         api.GetFenceStatus(gpu_.device_, fence_) == vk::not_ready &&
+         std::chrono::steady_clock::now() < patience) {
   }
   vk::check(api.WaitForFences(gpu_.device_, 1, &fence_, 1, ~vk::Size{0}), "finish work");
 }

@@ -2,24 +2,12 @@
 
 #include <map>
 
+#include "backends/vulkan/driver/facts.hpp"
 #include "backends/vulkan/driver/heap.hpp"
 #include "backends/vulkan/kernels/shader.hpp"
 #include "core/memory/device_driver.hpp"
 
 namespace plait::detail::vulkan {
-
-/// What a physical device says of itself.
-struct Facts {
-  vk::Handle physical = nullptr;
-  std::string name;
-  vk::DeviceType type = {};
-  /// What it lacks, or empty if Plait can use it.
-  std::string lack;
-  bool has_f64 = false, is_portability_subset = false;
-  vk::Count queue_family = 0;
-  std::size_t largest_block = 0;
-  vk::MemoryProperties memory = {};
-};
 
 /// The push constants of every shader.
 struct Pushed {
@@ -45,16 +33,17 @@ class Commands {
   void end_batch();
 
   std::size_t batch_count() const { return batches_.size(); }
-  /// Runs one, and waits.
-  void run(std::size_t batch);
+  /// Runs `count` of them in one submission, and waits.
+  void run(std::size_t first, std::size_t count = 1);
 
  private:
-  void await_earlier_work() const;
+  void await_earlier_work(bool is_dispatch);
 
   Gpu& gpu_;
   const vk::Api& api_ = vk::api();
   vk::Handle pool_ = nullptr, fence_ = nullptr;
   std::vector<vk::Handle> batches_;
+  bool follows_dispatch_ = false;
 };
 
 class Gpu final : public DeviceDriver {
@@ -66,6 +55,7 @@ class Gpu final : public DeviceDriver {
   void copy_bytes(std::byte* destination, const std::byte* source, std::size_t bytes) override;
   void copy_strided(const StridedCopy& copy) override;
 
+  const Facts& facts() const { return facts_; }
   Heap& memory() { return memory_; }
   Heap& mapped_memory() { return mapped_memory_; }
   /// Compiled once, and kept until the process ends.

@@ -81,6 +81,7 @@ Heap::Block Heap::allocate(std::size_t bytes) {
       destroy(*chunk);
       throw;
     }
+    ++generation_;
     chunk->block_bytes = bytes;
     chunk->all = ~std::uint64_t{0} >> (64 - count);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -34,6 +35,8 @@ class Heap {
   Block allocate(std::size_t bytes);
   void release(std::byte* block) noexcept;
   Place locate(const std::byte* block) const;
+  /// While it stays the same, so does the place of every block.
+  std::uint64_t generation() const { return generation_; }
   static bool is_block(const std::byte* address);
 
  private:
@@ -54,6 +57,7 @@ class Heap {
   bool is_mapped_;
   mutable std::mutex mutex_;
   std::vector<Chunk> chunks_;
+  std::atomic<std::uint64_t> generation_ = 0;
 };
 
 }  // namespace plait::detail::vulkan

@@ -1,18 +1,24 @@
 #include "backends/vulkan/driver/runner.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/process/cancellation.hpp"
 
 namespace plait::detail::vulkan {
 namespace {
 
-/// A desktop resets a GPU that spends two seconds on one batch. This is a fifth of a second at 10 GFLOP/s.
-constexpr int64_t most_work_in_batch = int64_t{1} << 31;
+/// A desktop resets a GPU that spends two seconds on one batch. This is a fifth of a second for a card of 350
+/// GFLOP/s, or another device of 40, or software of 10.
+int64_t most_work_in_batch(vk::DeviceType type) {
+  return int64_t{1} << (type == vk::DeviceType::discrete ? 36 : type == vk::DeviceType::software ? 31 : 33);
+}
+
 /// What every device allows.
 constexpr int64_t most_groups = 65535;
 
-/// Records the tasks once. Their parameters lie in a table, so other addresses need no other commands.
+/// Records the tasks once. Their parameters lie in a table, so other addresses need no other commands. The
+/// first batch uploads it.
 class TaskRunner final : public Runner {
  public:
   TaskRunner(Gpu& gpu, const std::vector<Task>& tasks, std::span<const Check> checks)
@@ -23,17 +29,39 @@ class TaskRunner final : public Runner {
       for (const Word& word : task.words) buffers = std::max<int64_t>(buffers, word.buffer + 1);
     }
     resolved_.resize(buffers);
+    uploaded_.resize(buffers);
     blocks_ = {gpu.memory().allocate(bytes), gpu.mapped_memory().allocate(bytes)};
     table_ = gpu.memory().locate(blocks_[0].get());
     staged_ = gpu.mapped_memory().locate(blocks_[1].get());
     commands_.begin_batch();
     commands_.copy(staged_, table_, bytes);
+    commands_.end_batch();
+    commands_.begin_batch();
     record();
     if (!checks.empty()) commands_.copy(table_, staged_, sizeof(Status));
     commands_.end_batch();
   }
 
   void run(std::span<std::byte* const> addresses) override {
+    const std::uint64_t generation = gpu_.memory().generation();
+    addresses = addresses.first(resolved_.size());
+    // Until the run has succeeded, the table counts as spoilt.
+    const bool is_current =
+        std::exchange(uploaded_in_, std::nullopt) == generation && std::ranges::equal(addresses, uploaded_);
+    if (!is_current) write_table(addresses);
+    commands_.run(is_current ? 1 : 0, is_current ? 1 : 2);
+    for (std::size_t batch = 2; batch < commands_.batch_count(); ++batch) {
+      if (batch <= cancellable_batches_) check_cancelled();
+      commands_.run(batch);
+    }
+    const Status status = *reinterpret_cast<const Status*>(staged_.on_host);
+    if (status.has_failed != 0) throw checks_[status.check].error(status.index);
+    uploaded_in_ = generation;
+  }
+
+ private:
+  void write_table(std::span<std::byte* const> addresses) {
+    std::ranges::copy(addresses, uploaded_.begin());
     std::ranges::fill(resolved_, nullptr);
     auto* next =
         reinterpret_cast<int64_t*>(std::construct_at(reinterpret_cast<Status*>(staged_.on_host)) + 1);
@@ -44,30 +72,26 @@ class TaskRunner final : public Runner {
         *next++ = word.resolve({resolved_, table_.on_device});
       }
     }
-    for (std::size_t batch = 0; batch < commands_.batch_count(); ++batch) {
-      if (batch > 0 && batch <= cancellable_batches_) check_cancelled();
-      commands_.run(batch);
-    }
-    const Status status = *reinterpret_cast<const Status*>(staged_.on_host);
-    if (status.has_failed != 0) throw checks_[status.check].error(status.index);
   }
 
- private:
   void record() {
     std::byte* parameters = table_.on_device + sizeof(Status);
-    int64_t room = most_work_in_batch;
+    const int64_t most_work = most_work_in_batch(gpu_.facts().type);
+    int64_t room = most_work;
+    bool must_wait = false;
     for (const Task& task : tasks_) {
+      must_wait |= !task.is_beside_last;
       for (int64_t first = 0; first < task.groups;) {
-        if (room < task.group_work && room < most_work_in_batch) {
+        if (room < task.group_work && room < most_work) {
           commands_.end_batch();
           commands_.begin_batch();
-          room = most_work_in_batch;
+          room = most_work;
           if (task.may_be_cancelled) cancellable_batches_ = commands_.batch_count() - 1;
         }
         const int64_t groups =
             std::min({task.groups - first, most_groups, std::max<int64_t>(room / task.group_work, 1)});
         commands_.dispatch(task.pipeline, {parameters, static_cast<std::uint32_t>(first)}, groups,
-                           task.is_beside_last || first > 0);
+                           !std::exchange(must_wait, false));
         first += groups;
         room -= groups * task.group_work;
       }
@@ -84,7 +108,9 @@ class TaskRunner final : public Runner {
   Commands commands_;
   /// The last batch that the run may be abandoned in front of.
   std::size_t cancellable_batches_ = 0;
-  std::vector<std::byte*> resolved_;
+  /// The addresses that the table has: as they were given, and on the device.
+  std::vector<std::byte*> uploaded_, resolved_;
+  std::optional<std::uint64_t> uploaded_in_;
 };
 
 }  // namespace

@@ -18,7 +18,7 @@ Launches scatter_add_launches(const CallStep& step, const StepContext& context) 
     const int64_t end = std::min(first + longest_loop, shape[1]);
     Shader shader(context, largest);
     const auto reader = [&](const BufferView& view) {
-      const Value origin = shader.word(Word::address(view.buffer, view.dtype, view.window.offset));
+      const Value origin = shader.start_of(view);
       return [&view, origin, stride = shader.strider(view.window.strides)](const Coordinates& at) {
         return Shader::read(origin, stride(at), view.dtype);
       };
@@ -32,7 +32,8 @@ Launches scatter_add_launches(const CallStep& step, const StepContext& context) 
       shader.for_range(start, shader.index(end), 1, [&](Value j) {
         const Value distance = stride({at[0], shader.as_index(index_at({at[0], j, at[1]})), at[1]});
         shader.write(result.buffer, sums, distance,
-                     Shader::read(sums, distance, result.dtype) + update_at({at[0], j, at[1]}), result.dtype);
+                     {Shader::read(sums, distance, result.dtype) + update_at({at[0], j, at[1]})},
+                     result.dtype);
       });
     }));
   }

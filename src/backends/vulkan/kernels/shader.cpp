@@ -7,14 +7,11 @@ namespace {
 
 constexpr Word status_word = {0, Word::status_buffer};
 
-Value address_of(Value origin, Value distance, DType dtype) {
-  return origin + (distance.to(i64) * bytes_in(dtype)).as(u64);
-}
-
 }  // namespace
 
-Shader::Shader(const StepContext& context, int64_t largest_index)
-    : Module(group_threads),
+Shader::Shader(const StepContext& context, int64_t largest_index, int subgroups)
+    : Module(context.abilities,
+             subgroups > 0 ? subgroups * context.abilities.subgroup_threads : group_threads, subgroups > 0),
       context_(context),
       index_type_(largest_index <= largest_narrow_index ? i32 : i64) {
   if (!context.guarded_buffers.empty()) has_failed_ = variable(!same(load(word(status_word), u32), 0));
@@ -67,12 +64,12 @@ std::function<Value(Value)> Shader::locator(const Window& window) {
   return [unravel, stride = strider(window.strides)](Value position) { return stride(unravel(position)); };
 }
 
-Value Shader::read(Value origin, Value distance, DType dtype) {
-  return load_element(address_of(origin, distance, dtype), dtype);
+Value Shader::address(Value origin, Value distance, DType dtype) {
+  return origin + (distance.to(i64) * bytes_in(dtype)).as(u64);
 }
 
-void Shader::write(int buffer, Value origin, Value distance, Value value, DType dtype) {
-  const auto store = [&] { store_element(address_of(origin, distance, dtype), value, dtype); };
+void Shader::write(int buffer, Value origin, Value distance, const Values& values, DType dtype) {
+  const auto store = [&] { store_elements(address(origin, distance, dtype), values, dtype); };
   contains(context_.guarded_buffers, buffer) ? when(!has_failed_->get(), store) : store();
 }
 
@@ -90,67 +87,22 @@ Value Shader::checked_index(Value index, int check) {
   return pick(is_inside, pick(index < 0, index + limit, index), 0);
 }
 
+std::vector<Slot> Shader::zeros(int64_t count, DType type) {
+  std::vector<Slot> slots;
+  while (std::ssize(slots) < count) slots.push_back(variable(constant(0.0, type)));
+  return slots;
+}
+
 Launch Shader::launch(int64_t groups, int64_t group_work) {
   if (groups > std::numeric_limits<std::int32_t>::max())
     throw Error(format("{} groups are too many for one launch", groups), ErrorKind::out_of_memory);
-  return {finish(), uses_f64(), std::move(words_), groups, group_work};
+  return {finish(), uses_f64(), uses_matrices(), std::move(words_), groups, group_work};
 }
 
 Launch Shader::launch_each(int64_t count, int64_t work, const std::function<void(Value)>& body) {
   const Value own = global_thread();
   when(own < index(count), [&] { body(own); });
   return launch(ceil_div(count, group_threads), group_threads * work);
-}
-
-InstructionWriter::InstructionWriter(Shader& shader, const Kernel& kernel)
-    : values(kernel.instructions.size()), shader_(shader), kernel_(kernel) {
-  for (const KernelAccess& access : kernel.accesses) {
-    const auto first = std::ranges::find(kernel.accesses, access.strides, &KernelAccess::strides);
-    strides_.push_back(&*first == &access ? shader.strider(access.strides)
-                                          : strides_[first - kernel.accesses.begin()]);
-  }
-}
-
-void InstructionWriter::write(const std::vector<int>& instructions, const Coordinates& at,
-                              std::optional<Value> stores) {
-  using Kind = Instruction::Kind;
-  for (const int index : instructions) {
-    const Instruction& own = kernel_.instructions[index];
-    const auto operand = [&](int i) { return own.operands[i] < 0 ? Value() : values[own.operands[i]]; };
-    const Value origin = own.access < 0 ? Value() : shader_.word(origin_of(kernel_, own));
-    Value distance = own.access < 0 ? Value() : strides_[own.access](at);
-    Value& value = values[index];
-    switch (own.kind) {
-      case Kind::constant:
-        value = is_worth_a_literal(kernel_, index)
-                    ? rounded(shader_.constant(own.constant, held_as(own.dtype)), own.dtype)
-                    : shader_.word(Word::number(own.constant, own.dtype), held_as(own.dtype));
-        break;
-      case Kind::iota: value = rounded(origin.as(i64) + distance.to(i64), own.dtype); break;
-      case Kind::gather:
-        distance =
-            distance.to(i64) + operand(0) * shader_.word({kernel_.accesses[own.access].index_stride}, i64);
-        [[fallthrough]];
-      case Kind::load: value = Shader::read(origin, distance, own.dtype); break;
-      case Kind::compute:
-        value = own.op == ScalarOp::checked_index
-                    ? shader_.checked_index(operand(0), own.check)
-                    : rounded(compute(own.op, operand(0), operand(1), operand(2)), own.dtype);
-        break;
-      case Kind::store: {
-        if (own.operands[1] >= 0) distance = distance.to(i64) + operand(1);
-        const bool is_ready = kernel_.instructions[own.operands[0]].dtype == own.dtype;
-        const auto store = [&] {
-          shader_.write(kernel_.accesses[own.access].buffer, origin, distance,
-                        is_ready ? operand(0) : rounded(operand(0), own.dtype), own.dtype);
-        };
-        stores ? shader_.when(*stores, store) : store();
-        break;
-      }
-      case Kind::product:
-      case Kind::reduce: break;
-    }
-  }
 }
 
 }  // namespace plait::detail::vulkan

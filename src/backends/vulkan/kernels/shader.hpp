@@ -4,7 +4,8 @@
 
 namespace plait::detail::vulkan {
 
-/// The threads of a group. No kernel depends on the size of a subgroup.
+/// The threads of a group. Only the kernels with matrices may have fewer, or depend on the size of a
+/// subgroup.
 inline constexpr int group_threads = 256;
 
 /// The first check of a run to fail.
@@ -16,23 +17,31 @@ struct Status {
 /// One launch of one shader, complete but for the addresses.
 struct Launch {
   Spirv code;
-  bool uses_f64 = false;
+  bool uses_f64 = false, uses_matrices = false;
   std::vector<Word> words;
   int64_t groups = 1;
   /// A rough count of one group's operations, by which long launches are cut up.
   int64_t group_work = 1;
-  /// Whether it need not wait for the launch before it.
+  /// Whether it need not wait for the launches since the last that did.
   bool is_beside_last = false;
 };
 
 /// What a step's shaders depend on, besides the step.
 struct StepContext {
+  Abilities abilities = {};
+  /// Whether the buffers start on whole vectors.
+  bool is_aligned = false;
   std::span<const Check> checks = {};
   std::vector<int> guarded_buffers = {};
   int scratch = -1;
 };
 
-using Coordinates = std::vector<Value>;
+inline int64_t knob(const char* name, int64_t usual) {
+  const char* v = std::getenv(name);
+  return v ? std::atoll(v) : usual;
+}  // KNOB
+
+using Coordinates = Values;
 
 /// Writes a shader and its parameters together. Sizes, strides and constants are parameters, so a new shape
 /// reuses it.
@@ -43,8 +52,9 @@ class Shader : public Module {
   /// Gives the distance that coordinates reach. Those that are left out at the end count as 0.
   using Stride = std::function<Value(const Coordinates&)>;
 
-  /// `largest_index` decides whether indices have 32 or 64 bits.
-  Shader(const StepContext& context, int64_t largest_index);
+  /// `largest_index` decides whether indices have 32 or 64 bits. One that uses matrices says how many
+  /// `subgroups` it has.
+  Shader(const StepContext& context, int64_t largest_index, int subgroups = 0);
 
   /// As a value of `type`, from the low bits.
   Value word(const Word& given, DType type = u64);
@@ -58,11 +68,20 @@ class Shader : public Module {
   /// From a row-major position in `window` to the distance from its first element.
   std::function<Value(Value)> locator(const Window& window);
 
+  Value start_of(const BufferView& view) {
+    return word(Word::address(view.buffer, view.dtype, view.window.offset));
+  }
   /// `distance` counts elements.
-  static Value read(Value origin, Value distance, DType dtype);
+  static Value address(Value origin, Value distance, DType dtype);
+  static Value read(Value origin, Value distance, DType dtype) {
+    return load_element(address(origin, distance, dtype), dtype);
+  }
   /// It leaves a guarded buffer as it is once a check has failed.
-  void write(int buffer, Value origin, Value distance, Value value, DType dtype);
+  void write(int buffer, Value origin, Value distance, const Values& values, DType dtype);
   Value checked_index(Value index, int check);
+
+  /// Variables that start as 0.
+  std::vector<Slot> zeros(int64_t count, DType type);
 
   Launch launch(int64_t groups, int64_t group_work);
   /// For a shader that has a thread for each of `count` elements.
@@ -73,24 +92,6 @@ class Shader : public Module {
   DType index_type_;
   std::vector<Word> words_;
   std::optional<Slot> has_failed_;
-};
-
-/// Turns a kernel's instructions into a shader's.
-class InstructionWriter {
- public:
-  InstructionWriter(Shader& shader, const Kernel& kernel);
-
-  /// Stores happen where `stores` holds, if it is given. A `reduce` is the caller's business, and so is
-  /// `product`.
-  void write(const std::vector<int>& instructions, const Coordinates& at, std::optional<Value> stores = {});
-
-  /// By instruction.
-  std::vector<Value> values;
-
- private:
-  Shader& shader_;
-  const Kernel& kernel_;
-  std::vector<Shader::Stride> strides_;
 };
 
 }  // namespace plait::detail::vulkan

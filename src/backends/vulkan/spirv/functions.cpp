@@ -125,7 +125,12 @@ std::vector<double> fit_of_erfc(int terms, long double lowest) {
 
 }  // namespace
 
-Value exponential(Value x) { return pick(is_nan(x), x, scaled_exponential(x, 0)); }
+Value exponential(Value x, Precision precision) {
+  if (precision == Precision::full) return pick(is_nan(x), x, scaled_exponential(x, 0));
+  // Vulkan's own is undefined where it overflows. There, and for NaN, so large a product is the answer.
+  const Value power = x * std::numbers::log2e;
+  return pick(power < 128, call(Builtin::exp2, greatest(power, -200)), power * 0x1p127);
+}
 
 Value logarithm(Value x) {
   const auto [small, power] = split_logarithm(x);
@@ -165,24 +170,27 @@ Value hyperbolic_tangent(Value x) {
   return pick(is_nan(x), x, with_sign_of(x, pick(size < 0.6, small, large)));
 }
 
-Value error_complement(Value x) {
+Value error_complement(Value x, Precision precision) {
+  const bool is_rough = precision == Precision::rough;
   // Beyond this the result is below the normal numbers.
   const double largest = by_type(x, 10.0, 26.5), lowest = 2 / (2 + largest);
   const Value size = least(magnitude(x), largest), t = 2 / (2 + size);
   const Value twice = multiply_add(t, 4 / (1 - lowest), -2 * (1 + lowest) / (1 - lowest));
-  const std::vector<double> fit = fit_of_erfc(by_type(x, 11, 24), lowest);
+  const std::vector<double> fit = fit_of_erfc(is_rough ? 7 : by_type(x, 11, 24), lowest);
   Value sum = x.like(fit.back()), before = x.like(0.0);
   for (std::size_t k = fit.size() - 1; k-- > 0;)
     before = std::exchange(sum, multiply_add(k == 0 ? twice * 0.5 : twice, sum, fit[k] - before));
-  const Value tail = pick(size < largest, t * sum * scaled_exponential(-(size * size), 0), 0);
+  const Value bell = is_rough ? call(Builtin::exp2, size * size * -std::numbers::log2e)
+                              : scaled_exponential(-(size * size), 0);
+  const Value tail = pick(size < largest, t * sum * bell, 0);
   return pick(is_nan(x), x, pick(x < 0, 2 - tail, tail));
 }
 
-Value error_function(Value x) {
-  const Value small = x * series(-(x * x), by_type(x, 8, 15), [](int k) {
+Value error_function(Value x, Precision precision) {
+  const Value small = x * series(-(x * x), precision == Precision::rough ? 5 : by_type(x, 8, 15), [](int k) {
                         return 2 * std::numbers::inv_sqrtpi / factorial(k) / (2 * k + 1);
                       });
-  return pick(magnitude(x) < 0.7, small, with_sign_of(x, 1 - error_complement(magnitude(x))));
+  return pick(magnitude(x) < 0.7, small, with_sign_of(x, 1 - error_complement(magnitude(x), precision)));
 }
 
 Value real_power(Value x, Value y) {

@@ -6,13 +6,17 @@
 // lack `f64`.
 namespace plait::detail::vulkan {
 
-Value exponential(Value x);
+/// `rough` is good to about 15 bits, which is enough for a result of 16.
+enum class Precision : std::uint8_t { full, rough };
+inline Precision precision_for(DType result) { return is_half(result) ? Precision::rough : Precision::full; }
+
+Value exponential(Value x, Precision precision);
 Value logarithm(Value x);
 Value sine(Value x, bool is_cosine);
 Value hyperbolic_tangent(Value x);
-Value error_function(Value x);
+Value error_function(Value x, Precision precision);
 /// `1 - erf(x)`.
-Value error_complement(Value x);
+Value error_complement(Value x, Precision precision);
 Value real_power(Value x, Value y);
 /// As `fmod`.
 Value real_remainder(Value x, Value y);

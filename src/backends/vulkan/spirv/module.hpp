@@ -3,10 +3,11 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <vector>
 
-#include "core/numbers.hpp"
+#include "backends/vulkan/spirv/abilities.hpp"
 
 // Writes a compute shader in SPIR-V 1.5, from C++ that reads like the shader.
 namespace plait::detail::vulkan {
@@ -30,6 +31,8 @@ struct Value {
   Value as(DType other) const;
   int bits() const { return 8 * static_cast<int>(size_of(type)); }
 };
+
+using Values = std::vector<Value>;
 
 /// An operand: a value, or a number that takes the type of the value beside it.
 struct Term {
@@ -70,12 +73,20 @@ inline Value greatest(const Term& a, const Term& b) { return pick(a > b, a, b); 
 Value count_ones(Value a);
 
 /// Those of "GLSL.std.450" whose results Vulkan bounds tightly.
-enum class Builtin : std::uint8_t { rint = 2, truncate = 3, magnitude = 4, floor = 8, ceil = 9, sqrt = 31 };
+enum class Builtin : std::uint8_t {
+  rint = 2,
+  truncate = 3,
+  magnitude = 4,
+  floor = 8,
+  ceil = 9,
+  exp2 = 29,
+  sqrt = 31
+};
 Value call(Builtin function, Value a);
 /// `a * b + c`, rounded once or twice.
 Value multiply_add(Value a, const Term& b, const Term& c);
-/// The `f16` in the low bits of a `u32`.
-Value widen_f16(Value bits);
+/// The `f16` in the low or the high half of a `u32`.
+Value widen_f16(Value bits, int half = 0);
 
 /// A thread's or a group's variable, or an array of them.
 struct Slot {
@@ -89,30 +100,53 @@ struct Slot {
   void set(const Term& value) const;
 };
 
+/// A group's array of vectors, which are four `u32` each.
+struct SharedVectors {
+  Module* module;
+  Id pointer;
+
+  Id pointer_to(Value index) const;
+  Values get(Value index) const;
+  void set(Value index, const Values& words) const;
+  /// `index` counts words.
+  Value word(Value index) const;
+};
+
 class Module {
  public:
   /// The push constants are the address of the parameters, which are words of 64 bits, and the first group's
-  /// number.
-  explicit Module(int threads);
+  /// number. With `uses_matrices`, the group is whole subgroups.
+  Module(const Abilities& abilities, int threads, bool uses_matrices);
   Module(const Module&) = delete;
   Module& operator=(const Module&) = delete;
 
+  const Abilities& abilities() const { return abilities_; }
+  int threads() const { return threads_; }
   Value constant(const Scalar& number, DType type);
   /// Both are `i32`.
   Value thread() const { return thread_; }
   Value group() const { return group_; }
   /// Made at the start of the shader, so the result can be used anywhere.
   Value at_start(const std::function<Value()>& make);
+  /// Moves that start to here, which must be outside any branch or loop. It saves registers until now.
+  void move_start();
   /// A `u64`.
   Value parameter(std::size_t position);
 
   Slot variable(Value first);
   Slot array(DType type, int64_t count, bool is_shared);
+  SharedVectors vectors(int64_t count);
   Slot table(std::span<const std::uint64_t> numbers);
 
   /// Memory is reached by a `u64`. `u8` and `u16` are held in a `u32`.
   Value load(Value address, DType type);
   void store(Value address, Value value, DType type);
+  /// One, two or four `u32`, as one aligned access.
+  Values load_words(Value address, int count);
+  void store_words(Value address, const Values& words);
+  /// For a device that `rounds_f16`: an `f32` as an `f16` would hold it, and two such in a `u32`.
+  Value round_f16(Value x);
+  Value pack_f16(Value low, Value high);
   /// Sets a `u32` from 0 to 1, and tells whether this thread was the one to do so.
   Value claim(Value address);
 
@@ -124,7 +158,8 @@ class Module {
   void barrier();
 
   Spirv finish();
-  bool uses_f64() const { return uses_f64_; }
+  bool uses_f64() const;
+  bool uses_matrices() const { return uses_matrices_; }
 
   // For the operators.
   Value result(int opcode, DType type, std::vector<Id> operands);
@@ -136,18 +171,33 @@ class Module {
 
  private:
   friend Slot;
+  friend SharedVectors;
+  friend class Matrices;
 
   Id fresh() { return next_id_++; }
+  void emit(int opcode, const std::vector<Id>& operands);
   Id emit_result(int opcode, Id type, std::vector<Id> operands);
   Id pointer_to(int storage, Id type);
   Id global(int storage, Id type);
   Id array_of(DType type, int64_t count);
-  Id pointer_at(Value address, DType type);
+  Id local(Id type);
+  Id built_in(Id number, Id type);
+  Id pointer_at(Value address, Id type);
+  Id words_type(std::size_t count);
+  Values split_words(Id vector, int count);
+  Id join_words(const Values& words);
+  /// `operands` of an access to a group's variable, with what the memory model asks of those.
+  std::vector<Id> shared_access(std::vector<Id> operands) const;
+  Id narrowed(Value x);
   Id small(int64_t number) { return constant(number, u32).id; }
 
+  const Abilities& abilities_;
   int threads_;
+  bool uses_matrices_;
   Id next_id_ = 1, main_ = fresh(), glsl_ = fresh();
-  bool uses_f64_ = false;
+  std::set<Id> capabilities_;
+  /// The `f16` that an `f32` was widened from.
+  std::map<Id, Id> narrowed_;
   std::map<std::vector<Id>, Id> declared_;
   std::vector<Id> interface_;
   Spirv decorations_, declarations_, variables_, start_, body_;

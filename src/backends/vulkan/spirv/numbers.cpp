@@ -43,7 +43,7 @@ Value rounded_to_odd(Value x) {
   return pick(same(back, x), bits, (bits - has_grown.to(u32)) | 1).as(f32);
 }
 
-Value sigmoid(Value x) { return 1 / (1 + exponential(-x)); }
+Value sigmoid(Value x, Precision precision) { return 1 / (1 + exponential(-x, precision)); }
 
 Value quotient(Value a, Value b) {
   const Value is_minus_one = is_signed_integer(a.type) ? same(b, -1) : a.module->constant(0.0, boolean);
@@ -77,25 +77,26 @@ Value philox(Value key, Value stream, Value position) {
   return pick(same(position & 2, 0), pick(is_even, words[0], words[1]), pick(is_even, words[2], words[3]));
 }
 
-Value compute_real(ScalarOp op, Value a, Value b, Value c) {
+Value compute_real(ScalarOp op, Precision precision, Value a, Value b, Value c) {
   constexpr double tanh_scale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   switch (op) {
     case ScalarOp::abs: return call(Builtin::magnitude, a);
-    case ScalarOp::exp: return exponential(a);
+    case ScalarOp::exp: return exponential(a, precision);
     case ScalarOp::log: return logarithm(a);
     case ScalarOp::sqrt:
       return pick(a < 0, NAN, pick(same(a, 0) | same(a, INFINITY), a, call(Builtin::sqrt, a)));
     case ScalarOp::sin: return sine(a, false);
     case ScalarOp::cos: return sine(a, true);
     case ScalarOp::tanh: return hyperbolic_tangent(a);
-    case ScalarOp::erf: return error_function(a);
+    case ScalarOp::erf: return error_function(a, precision);
     case ScalarOp::floor: return call(Builtin::floor, a);
     case ScalarOp::ceil: return call(Builtin::ceil, a);
     case ScalarOp::rint: return call(Builtin::rint, a);
     case ScalarOp::truncate: return call(Builtin::truncate, a);
-    case ScalarOp::sigmoid: return sigmoid(a);
-    case ScalarOp::gelu: return a * (error_complement(a * (-1 / std::numbers::sqrt2)) * 0.5);
-    case ScalarOp::gelu_tanh: return a * sigmoid(a * multiply_add(a * a, 0.044715 * tanh_scale, tanh_scale));
+    case ScalarOp::sigmoid: return sigmoid(a, precision);
+    case ScalarOp::gelu: return a * (error_complement(a * (-1 / std::numbers::sqrt2), precision) * 0.5);
+    case ScalarOp::gelu_tanh:
+      return a * sigmoid(a * multiply_add(a * a, 0.044715 * tanh_scale, tanh_scale), precision);
     case ScalarOp::divide: return a / b;
     case ScalarOp::modulo: return real_remainder(a, b);
     case ScalarOp::power: return real_power(a, b);
@@ -140,13 +141,77 @@ Value load_element(Value address, DType dtype) {
 }
 
 void store_element(Value address, Value value, DType dtype) {
-  if (is_half(dtype)) value = dtype == f16 ? f16_bits(value) : value.as(u32) >> 16;
+  if (is_half(dtype)) value = packed({value, value.like(0.0)}, dtype)[0];
   address.module->store(address, value, size_of(dtype) >= 4 ? dtype : size_of(dtype) == 1 ? u8 : u16);
+}
+
+Values unpacked(const Values& words, DType dtype) {
+  Values values;
+  const int bits = bits_in(dtype);
+  for (int at = 0; at < 32 * std::ssize(words); at += bits) {
+    const Value word = words[at / 32];
+    const int shift = at % 32;
+    values.push_back(bits == 64      ? (word.to(u64) | words[at / 32 + 1].to(u64) << 32).as(dtype)
+                     : bits == 32    ? word.as(dtype)
+                     : dtype == f16  ? widen_f16(word, shift / 16)
+                     : dtype == bf16 ? (shift == 0 ? word << 16 : word & int64_t{0xffff0000}).as(f32)
+                                     : rounded(word >> shift & ((1 << bits) - 1), dtype));
+  }
+  return values;
+}
+
+Values packed(const Values& values, DType dtype) {
+  Module& module = *values[0].module;
+  const int bits = bits_in(dtype), count = std::max(32 / bits, 1);
+  Values words;
+  for (std::size_t first = 0; first < values.size(); first += count) {
+    const Value& value = values[first];
+    if (bits == 64) {
+      words.insert(words.end(), {value.as(u64).to(u32), (value.as(u64) >> 32).to(u32)});
+    } else if (dtype == f16 && module.abilities().rounds_f16) {
+      words.push_back(module.pack_f16(value, values[first + 1]));
+    } else {
+      const auto low_bits = [&](Value x) {
+        return dtype == f16    ? f16_bits(x)
+               : dtype == bf16 ? x.as(u32) >> 16
+                               : x.as(u32) & ((int64_t{1} << bits) - 1);
+      };
+      words.push_back(low_bits(value));
+      for (int i = 1; i < count; ++i) words.back() = words.back() | low_bits(values[first + i]) << i * bits;
+    }
+  }
+  return words;
+}
+
+Values load_elements(Value address, DType dtype, int64_t count) {
+  const int64_t bytes = count * bytes_in(dtype), piece = std::min(bytes, vector_bytes);
+  Values values;
+  if (count == 1 || bytes < 4) {
+    for (int64_t at = 0; at < bytes; at += bytes_in(dtype))
+      values.push_back(load_element(address + at, dtype));
+    return values;
+  }
+  for (int64_t at = 0; at < bytes; at += piece)
+    values = joined(values, address.module->load_words(address + at, static_cast<int>(piece / 4)));
+  return unpacked(values, dtype);
+}
+
+void store_elements(Value address, const Values& values, DType dtype) {
+  if (values.size() == 1 || values.size() * size_of(dtype) < 4) {
+    for (int64_t i = 0; const Value& value : values)
+      store_element(address + i++ * bytes_in(dtype), value, dtype);
+    return;
+  }
+  const Values words = packed(values, dtype);
+  for (int64_t at = 0; at < std::ssize(words); at += 4)
+    address.module->store_words(address + 4 * at, part(words, at, std::min(at + 4, std::ssize(words))));
 }
 
 Value rounded(Value value, DType dtype) {
   if (value.type == dtype && dtype != boolean) return value;
   if (dtype == boolean) return (value.type == boolean ? value : !same(value, 0)).to(u32);
+  if (dtype == f16 && value.module->abilities().rounds_f16)
+    return value.module->round_f16(rounded_to_odd(value));
   if (dtype == f16) return widen_f16(f16_bits(rounded_to_odd(value)));
   if (dtype == bf16) return (bf16_bits(rounded_to_odd(value)) << 16).as(f32);
   if (is_floating(value.type) && !is_floating(dtype)) return saturated(value, dtype);
@@ -158,7 +223,7 @@ Value rounded(Value value, DType dtype) {
   return spare == 0 ? wide : wide << spare >> spare;
 }
 
-Value compute(ScalarOp op, Value a, Value b, Value c) {
+Value compute(ScalarOp op, DType result, Value a, Value b, Value c) {
   switch (op) {
     case ScalarOp::negate: return -a;
     case ScalarOp::add: return a + b;
@@ -170,7 +235,9 @@ Value compute(ScalarOp op, Value a, Value b, Value c) {
     case ScalarOp::less_equal: return a <= b;
     case ScalarOp::keep_if_positive: return pick(a > 0, b, 0);
     case ScalarOp::select: return pick(same(a, 0), c, b);
-    default: return is_floating(a.type) ? compute_real(op, a, b, c) : compute_whole(op, a, b, c);
+    default:
+      return is_floating(a.type) ? compute_real(op, precision_for(result), a, b, c)
+                                 : compute_whole(op, a, b, c);
   }
 }
 

@@ -1,8 +1,9 @@
-"""Sizes that reach each variant of the GPU's kernels. Without a GPU they are only compiled."""
+"""Sizes that reach each variant of a GPU's kernels. Without a card, CUDA's are only compiled."""
 
 import numpy as np
 import oracles
 import pytest
+from gpu_graphs import GPU, on_gpu
 from gru_problem import FLAGS, Problem
 from harness import (
     assert_all_close,
@@ -17,11 +18,7 @@ from harness import (
 
 import plait
 
-pytestmark = pytest.mark.only_on("cuda")
-
-
-def on_gpu(build, *arrays, **options):
-    return evaluate(build, arrays, "cuda", **options)
+pytestmark = pytest.mark.only_on(GPU)
 
 
 def integers(shape, dtype, high, seed=0):
@@ -126,6 +123,7 @@ def test_batched_library_products_of_unaligned_slices(right, dtype):
     assert_close(result, np.maximum(widen(a)[:, :, 1:] @ widen(b) + widen(bias), 0), 24)
 
 
+@pytest.mark.only_on("cuda")
 def test_tf32_is_only_used_on_request():
     # The factor needs all of its 24 bits.
     a, identity = random((1024, 1024)), np.eye(1024, dtype=np.float32)

@@ -4,7 +4,7 @@ import numpy as np
 import oracles
 import pytest
 from attention_problem import MASKS, assert_is_attention, attend, attend_with_gradients, attention_operands
-from gpu_graphs import on_gpu, plan_of, signs
+from gpu_graphs import GPU, on_gpu, plan_of, signs
 from harness import (
     assert_all_close,
     assert_close,
@@ -20,7 +20,7 @@ from harness import (
 
 import plait
 
-pytestmark = pytest.mark.only_on("cuda")
+pytestmark = pytest.mark.only_on(GPU)
 
 
 def scaled(shape, dtype, seed=1):
@@ -185,7 +185,7 @@ def test_convolutions_by_winograds_method(images, options):
         return [layer(*inputs), *gradient_of(layer)(*inputs)[:2]]
 
     assert_all_close(on_gpu(build, *arrays), evaluate(build, list(map(widen, arrays)), "cpu"), 8)
-    assert "winograd_gather" in plan_of(layer, *arrays)
+    assert GPU != "cuda" or "winograd_gather" in plan_of(layer, *arrays)
 
 
 def test_algorithms_that_are_chosen_by_timing():
@@ -231,7 +231,7 @@ def test_the_gradients_of_attention(sizes, mask):
     masks = [x.astype(sizes[-1]) for x in MASKS[mask](*sizes[1:3])]
     assert_is_attention(on_gpu(attend_with_gradients, *operands, *masks), *operands, *masks)
     plan = plan_of(attend_with_gradients, *operands, *masks)
-    assert plan.count("attend(") == plan.count("attend_backward(") == 1
+    assert GPU != "cuda" or plan.count("attend(") == plan.count("attend_backward(") == 1
 
 
 SHARED_MASKS = {
@@ -273,7 +273,7 @@ def test_causal_attention_and_its_gradients(queries, keys, heads, deterministic)
     operands = attention_operands(2, queries, keys, heads, 64, 64, "float16")
     layer = attend_with(causal=True)
     outputs, feeds = trace(lambda *x: [layer(*x), *gradient_of(layer)(*x)], operands)
-    results = compile_for("cuda", outputs, deterministic=deterministic).run(feeds)
+    results = compile_for(GPU, outputs, deterministic=deterministic).run(feeds)
     assert_is_attention(results, *operands, np.where(np.tri(queries, keys), 0, -np.inf))
 
 

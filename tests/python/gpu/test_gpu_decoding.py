@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from gpu_graphs import on_gpu, plan_of, signs
+from gpu_graphs import GPU, on_gpu, plan_of, signs
 from harness import assert_close, assert_same, random, widen
 
 import plait
 
-pytestmark = pytest.mark.only_on("cuda")
+pytestmark = pytest.mark.only_on(GPU)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,9 @@ def test_quantised_weights_stay_quantised(rows, depth, dtype, bits, block, has_z
     zeros, scales = (np.repeat(p.astype("f8"), block or depth, 0)[:depth] for p in (zero * has_zero, scale))
     expected = widen(x) @ ((levels - zeros) * scales)
     assert_close(*on_gpu(build, x), expected.astype("bfloat16") if rounds and rows > 64 else expected, 0.25)
-    if precision == "float32" and not rounds:
+    if GPU == "vulkan":
+        assert "(packed)" in plan_of(build, x)
+    elif precision == "float32" and not rounds:
         assert ("quantized_matmul" in plan_of(build, x)) == (rows <= 16)
     else:
         assert ("expand_levels" if rows > 64 else "(packed)") in plan_of(build, x)
