@@ -135,6 +135,9 @@ class VulkanBackend final : public Backend {
     return apply(Op::scatter_add, {widened(call[0]), call[1], widened(call[2])}, node.attributes).to(call[0]);
   }
 
+  bool joins_neighbours(const OpenContraction& product) const override {
+    return vulkan::joins_neighbours(product, abilities_);
+  }
   bool merges_all_projections() const override { return true; }
   bool overlaps_steps() const override { return true; }
   std::size_t smallest_reused_bytes() const override { return std::size_t{64} << 10; }

@@ -61,7 +61,8 @@ def test_quantised_weights_stay_quantised(rows, depth, dtype, bits, block, has_z
 
     zeros, scales = (np.repeat(p.astype("f8"), block or depth, 0)[:depth] for p in (zero * has_zero, scale))
     expected = widen(x) @ ((levels - zeros) * scales)
-    assert_close(*on_gpu(build, x), expected.astype("bfloat16") if rounds and rows > 64 else expected, 0.25)
+    is_expanded = rounds and rows > 64 and GPU == "cuda"
+    assert_close(*on_gpu(build, x), expected.astype("bfloat16") if is_expanded else expected, 0.25)
     if GPU == "vulkan":
         assert "(packed)" in plan_of(build, x)
     elif precision == "float32" and not rounds:
@@ -101,7 +102,8 @@ def test_a_gated_layer_is_one_launch_after_its_norm(rows, bits):
     normal = rms_norm(widen(x + other), widen(scale))
     gate, up = (normal @ weights(plait.Graph(), 608, 2004, bits, seed)[1] for seed in (0, 1))
     assert_close(*on_gpu(build, x, other), gate / (1 + np.exp(-gate)) * up, 3, scale=1)
-    assert plan_of(build, x, other).startswith("1 steps" if rows == 1 else "2 steps")
+    steps = 1 if rows == 1 else 2 if GPU == "cuda" else 3
+    assert plan_of(build, x, other).startswith(f"{steps} steps")
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

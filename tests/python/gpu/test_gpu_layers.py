@@ -129,7 +129,8 @@ def test_depthwise_convolutions(kernel, options, dtype, layout):
     assert_same(
         *on_gpu(build, x), np.maximum(oracles.convolution(*map(widen, (x, weight, bias)), **options), 0)
     )
-    assert plan_of(build, x).startswith("1 steps")
+    # Vulkan's kernel wants the channels last.
+    assert plan_of(build, x).startswith("1 steps") or (GPU, layout) == ("vulkan", "nchw")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

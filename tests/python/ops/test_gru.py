@@ -145,7 +145,6 @@ def test_streams_of_single_steps_equal_one_run(flags, device):
     assert not state.value().numpy().any()
 
 
-
 def test_the_time_loop_is_one_step(fused_device):
     short, long = (Problem(present=OPTIONAL[:4], size=(steps, 4, 8, 32)) for steps in (4, 64))
     assert (

@@ -1,11 +1,12 @@
 #include "backends/cuda/matmul/thin_product.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "backends/cuda/codegen/instructions.hpp"
 #include "backends/cuda/matmul/levels.hpp"
 #include "backends/cuda/matmul/tensor_product.hpp"
-#include "compiler/program/instance.hpp"
+#include "backends/gpu/neighbours.hpp"
 
 namespace plait::detail::cuda {
 namespace {
@@ -107,55 +108,40 @@ void prefetch_small_weights(const ContractionStep& step, const StepContext& cont
   }
 }
 
-/// A kernel's instructions on one element. It finds what it reads of the buffer `results` in `own` and
-/// `partner`.
-void write_element(const Kernel& kernel, int results, const StepContext& context, KernelWriter& out) {
-  std::vector<int> given, rest;
-  for (int index = 0; const Instruction& instruction : kernel.instructions) {
-    const bool is_given =
-        instruction.kind == Instruction::Kind::load && kernel.accesses[instruction.access].buffer == results;
-    (is_given ? given : rest).push_back(index++);
-  }
-  std::ranges::sort(given, {},
-                    [&](int index) { return kernel.accesses[kernel.instructions[index].access].offset; });
-  for (const int index : given)
-    out.line("const auto v{} = {};", index, index == given[0] ? "own" : "partner");
-  InstructionWriter(out, {&kernel, 1}, context).write_once(rest, "true");
-}
-
 /// Finds the element of a follower that reads the result at `row` and `column` as its own, or else returns.
-void locate_follower(const Kernel& kernel, int results, int64_t columns, KernelWriter& out) {
-  const KernelAccess own = std::ranges::min(kernel.accesses, {}, [&](const KernelAccess& access) {
-    return std::pair(access.buffer != results, access.offset);
-  });
+void locate_follower(const Window& own, int64_t columns, KernelWriter& out) {
   // Most results are told apart by their column alone.
   int64_t span = 0;
-  for (std::size_t axis = 0; axis < kernel.shape.size(); ++axis)
-    span += (kernel.shape[axis] - 1) * (own.strides[axis] % columns);
+  for (std::size_t axis = 0; axis < own.shape.size(); ++axis)
+    span += (own.shape[axis] - 1) * (own.strides[axis] % columns);
   const int64_t first = own.offset % columns + span < columns ? own.offset % columns : 0;
   out.line("if (column < {} || column > {}) return;", out.index(first),
            out.index(own.offset % columns + span));
   out.line("Index at = row * weights.count + column - {};\nif (at < 0) return;", out.index(own.offset));
-  for (const int64_t axis : Window{kernel.shape, own.strides}.memory_order()) {
+  for (const int64_t axis : own.memory_order()) {
     out.line("Index c{} = at;", axis);
     out.line("at = {};",
              own.strides[axis] == 1 ? "0" : format("{}.split(c{})", out.divisor(own.strides[axis]), axis));
-    out.line("if (c{} >= {}) return;", axis, out.index(kernel.shape[axis]));
+    out.line("if (c{} >= {}) return;", axis, out.index(own.shape[axis]));
   }
   out.line("if (at != 0) return;");
 }
 
 void write_results(const ContractionStep& step, const StepContext& context, KernelWriter& out) {
   const Instruction& store = step.epilogue.instructions.back();
-  const int results = step.epilogue.accesses[store.access].buffer;
   out.line("const auto epilogue = [&](Index c1, Index c2, f32 product) {{\nconst Index c0 = 0;");
-  write_element(step.epilogue, -1, context, out);
+  std::vector<int> all(step.epilogue.instructions.size());
+  std::iota(all.begin(), all.end(), 0);
+  InstructionWriter(out, {&step.epilogue, 1}, context).write_once(all, "true");
   out.line("return rounded<{}>(v{});\n}};", stored_type(store.dtype), store.operands[0]);
   out.line("work.run(epilogue, [&](Index row, Index column, auto own, auto partner) {{");
-  for (const Kernel& follower : step.followers) {
+  for (const Kernel& kernel : step.followers) {
+    const Follower follower(kernel, step);
     out.line("[&] {{");
-    locate_follower(follower, results, step.columns(), out);
-    write_element(follower, results, context, out);
+    locate_follower(follower.own, step.columns(), out);
+    for (const int index : follower.given)
+      out.line("const auto v{} = {};", index, index == follower.given[0] ? "own" : "partner");
+    InstructionWriter(out, {&kernel, 1}, context).write_once(follower.rest, "true");
     out.line("}}();");
   }
   out.line("}});");
@@ -175,12 +161,8 @@ bool is_thin_product(const ContractionStep& step) {
 }
 
 bool is_always_thin(const OpenContraction& step) {
-  Lengths all = joined(step.epilogue.shape, Lengths{step.a.offset, step.b.offset});
-  for (const OpenWindow* window :
-       {&step.a.batch, &step.a.free, &step.a.depth, &step.b.batch, &step.b.free, &step.b.depth})
-    all = joined(all, window->shape, window->strides);
-  return !step.form && all.are_fixed() &&
-         is_thin_product(std::get<ContractionStep>(instantiate({.work = step}, {}).work));
+  const std::optional<ContractionStep> fixed = as_fixed(step);
+  return fixed && is_thin_product(*fixed);
 }
 
 KernelLaunch thin_product_launch(const ContractionStep& step, const StepContext& context) {

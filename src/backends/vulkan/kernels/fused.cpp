@@ -40,9 +40,9 @@ Launch elementwise_launch(const Kernel& kernel, const StepContext& context) {
 /// rows of their own.
 class Reduction {
  public:
-  Reduction(const Kernel& kernel, const StepContext& context)
+  Reduction(Shader& shader, const Kernel& kernel, const StepContext& context, bool is_in_each_group)
       : kernel_(kernel),
-        shader_(context, largest_index(kernel)),
+        shader_(shader),
         lanes_(lanes_for(kernel, context, kernel.columns_are_contiguous ? 4 : half_lanes)),
         row_lanes_(kernel.columns_are_contiguous ? lanes_ : 1),
         runs_(kernel.extent() * row_lanes_ / lanes_) {
@@ -53,6 +53,7 @@ class Reduction {
     const int64_t own_runs = lanes_ > row_lanes_ ? 4 : 16;
     // Powers of four make half as many variants.
     while (members_ < most && members_ * own_runs < runs_) members_ = std::min(4 * members_, most);
+    if (is_in_each_group) members_ = group_threads;
     teams_ = group_threads / members_;
     if (lanes_ > 1) {
       const int64_t room = most_instructions / lanes_ / std::ssize(kernel.instructions);
@@ -60,11 +61,14 @@ class Reduction {
     }
   }
 
-  Launch launch() {
+  int64_t group_rows() const { return teams_ * row_lanes_; }
+
+  /// Gives the number of passes.
+  int64_t write(Value group) {
     const Value thread = shader_.thread();
     member_ = kernel_.columns_are_contiguous ? thread / teams_ : thread & (members_ - 1);
     const Value team = kernel_.columns_are_contiguous ? thread & (teams_ - 1) : thread / members_;
-    const Value row = (shader_.as_index(shader_.group()) * teams_ + shader_.as_index(team)) * row_lanes_;
+    const Value row = (shader_.as_index(group) * teams_ + shader_.as_index(team)) * row_lanes_;
     // Threads past the last row repeat the first, since they must reach the same barriers and pass its
     // checks.
     has_row_ = row < shader_.index(kernel_.rows());
@@ -75,8 +79,7 @@ class Reduction {
       writer_.write(phase.row_instructions, {{at, has_row_ & same(member_, 0)}}, row_lanes_);
       if (!phase.element_instructions.empty()) write_pass(phase.element_instructions, at);
     }
-    return shader_.launch(ceil_div(kernel_.rows(), teams_ * row_lanes_),
-                          teams_ * row_lanes_ * kernel_.extent() * work_of(kernel_) * std::ssize(phases));
+    return std::ssize(phases);
   }
 
  private:
@@ -158,7 +161,7 @@ class Reduction {
   }
 
   const Kernel& kernel_;
-  Shader shader_;
+  Shader& shader_;
   InstructionWriter writer_{shader_, kernel_};
   /// A row is `runs_` runs of lanes, of which a member takes `chunks_` at a time.
   int64_t lanes_, row_lanes_, runs_, chunks_ = 1, members_ = 1, teams_ = 0;
@@ -169,7 +172,24 @@ class Reduction {
 }  // namespace
 
 Launch fused_launch(const Kernel& kernel, const StepContext& context) {
-  return kernel.reduced_rank == 0 ? elementwise_launch(kernel, context) : Reduction(kernel, context).launch();
+  if (kernel.reduced_rank == 0) return elementwise_launch(kernel, context);
+  Shader shader(context, largest_index(kernel));
+  Reduction reduction(shader, kernel, context, false);
+  const int64_t passes = reduction.write(shader.group()), rows = reduction.group_rows();
+  return shader.launch(ceil_div(kernel.rows(), rows), rows * kernel.extent() * work_of(kernel) * passes);
+}
+
+void write_in_each_group(Shader& shader, const Kernel& kernel, const StepContext& context) {
+  if (kernel.reduced_rank > 0) {
+    Reduction(shader, kernel, context, true).write(shader.constant(0.0, i32));
+    return;
+  }
+  const int64_t lanes = lanes_for(kernel, context);
+  shader.for_range(
+      shader.as_index(shader.thread()) * lanes, shader.index(kernel.rows()), group_threads * lanes,
+      [&](Value first) {
+        InstructionWriter(shader, kernel).write_all({{shader.unraveller(kernel.shape)(first)}}, lanes);
+      });
 }
 
 int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous) {

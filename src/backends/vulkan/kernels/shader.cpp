@@ -69,8 +69,16 @@ Value Shader::address(Value origin, Value distance, DType dtype) {
 }
 
 void Shader::write(int buffer, Value origin, Value distance, const Values& values, DType dtype) {
-  const auto store = [&] { store_elements(address(origin, distance, dtype), values, dtype); };
+  const Value place = address(origin, distance, dtype);
+  const auto store = [&] { store_elements(place, values, dtype); };
+  if (divert_) return divert_(buffer, place, values, store);
   contains(context_.guarded_buffers, buffer) ? when(!has_failed_->get(), store) : store();
+}
+
+void Shader::diverting_writes(Diversion divert, const std::function<void()>& body) {
+  divert_ = std::move(divert);
+  body();
+  divert_ = {};
 }
 
 Value Shader::checked_index(Value index, int check) {

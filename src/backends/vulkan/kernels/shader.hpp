@@ -78,6 +78,9 @@ class Shader : public Module {
   }
   /// It leaves a guarded buffer as it is once a check has failed.
   void write(int buffer, Value origin, Value distance, const Values& values, DType dtype);
+  /// While `body` runs, `divert` gets each write: its buffer, address and values, and what would store them.
+  using Diversion = std::function<void(int, Value, const Values&, const std::function<void()>&)>;
+  void diverting_writes(Diversion divert, const std::function<void()>& body);
   Value checked_index(Value index, int check);
 
   /// Variables that start as 0.
@@ -92,6 +95,7 @@ class Shader : public Module {
   DType index_type_;
   std::vector<Word> words_;
   std::optional<Slot> has_failed_;
+  Diversion divert_;
 };
 
 }  // namespace plait::detail::vulkan

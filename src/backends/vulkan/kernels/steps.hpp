@@ -12,6 +12,8 @@ struct Launches {
 };
 
 Launch fused_launch(const Kernel& kernel, const StepContext& context);
+/// Has each group run the whole of a kernel that has one row, or reduces nothing.
+void write_in_each_group(Shader& shader, const Kernel& kernel, const StepContext& context);
 int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous);
 
 /// For `f32` and `f64`.

@@ -16,6 +16,10 @@ class LevelReader {
 
   /// The levels in a vector.
   int64_t run() const { return 8 * vector_bytes / format_.bits; }
+  /// How many of those surely share their parameters.
+  int64_t shared_run() const {
+    return std::min(run(), format_.span_depth() / std::max<int64_t>(format_.groups, 1));
+  }
   /// Of the vector that holds level `k`.
   Value address(Value column, Value k) const;
   /// The scale and the zero point of level `k`.

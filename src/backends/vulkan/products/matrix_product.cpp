@@ -135,7 +135,7 @@ class MatrixProduct {
       const Value start = (line + turn * tiling_.down * tiling_.band) * tiling_.sum_pitch();
       Values words;
       for (int64_t lane = 0; lane < lanes_; lane += lanes_ < 4 ? 1 : 4)
-        words = joined(words, lanes_ < 4 ? Values{memory_.word(4 * start + column + lane)}
+        words = joined(words, lanes_ < 4 ? Values{memory_.word(4 * start + column + lane).get()}
                                          : memory_.get(start + ((column + lane) >> 2)));
       const Values terms = unpacked(words, f32);
       if (turn == 0) sums = terms;

@@ -73,6 +73,15 @@ bool claims_contraction(const Call& call) {
           call.count(1) >= least_thin_weights && call.lengths(1)[0].fixed_factor() % half_lanes == 0);
 }
 
+bool joins_neighbours(const OpenContraction& step, const Abilities& abilities) {
+  const std::optional<ContractionStep> fixed = as_fixed(step);
+  // A prologue's row lies in shared memory as padded `f32`, beside the sums. Results pass through there in 32
+  // bits.
+  return knob("JOIN", 1) && fixed && is_thin(*fixed, abilities) &&
+         bytes_in(step.epilogue.instructions.back().dtype) <= 4 &&
+         5 * fixed->depth() + (12 << 10) <= abilities.shared_bytes;
+}
+
 int64_t contraction_parts(int64_t results, int64_t depth) {
   constexpr int64_t results_to_fill = 1 << 18, shallowest_part = 1024;
   return std::max<int64_t>(std::min(results_to_fill / results, depth / shallowest_part), 1);

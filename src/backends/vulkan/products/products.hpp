@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/gpu/neighbours.hpp"
 #include "backends/vulkan/kernels/shader.hpp"
 
 namespace plait::detail::vulkan {
@@ -11,6 +12,7 @@ inline constexpr int64_t deepest_contraction = 1 << 19;
 std::optional<Tensors> rewrite_product(const Call& call, const Abilities& abilities,
                                        const std::function<bool(const Tensor&)>& is_weight);
 bool claims_contraction(const Call& call);
+bool joins_neighbours(const OpenContraction& step, const Abilities& abilities);
 int64_t contraction_parts(int64_t results, int64_t depth);
 /// By the best of those below.
 Launch contraction_launch(const ContractionStep& step, const StepContext& context);

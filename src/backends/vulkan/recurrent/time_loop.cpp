@@ -115,8 +115,8 @@ Values TimeLoop::multiply(const Values& factors, int first_gate, int count) {
   Values totals(results, shader_.constant(0.0, f32));
   for (int64_t i = 0; i < results; ++i) {
     for (int64_t slice = 0; slice < std::min(slices, hidden); ++slice)
-      totals[i] =
-          totals[i] + partial_sums_.word(unit_.to(i32) + 4 * (i * group_threads + slice * across)).as(f32);
+      totals[i] = totals[i] +
+                  partial_sums_.word(unit_.to(i32) + 4 * (i * group_threads + slice * across)).get().as(f32);
   }
   return totals;
 }

@@ -53,8 +53,8 @@ void SharedVectors::set(Value index, const Values& words) const {
   module->emit(op::store, module->shared_access({pointer_to(index), module->join_words(words)}));
 }
 
-Value SharedVectors::word(Value index) const {
-  return Slot{module, pointer_to(index >> 2), u32, true}[index & 3].get();
+Slot SharedVectors::word(Value index) const {
+  return Slot{module, pointer_to(index >> 2), u32, true}[index & 3];
 }
 
 Module::Module(const Abilities& abilities, int threads, bool uses_matrices)

@@ -109,7 +109,7 @@ struct SharedVectors {
   Values get(Value index) const;
   void set(Value index, const Values& words) const;
   /// `index` counts words.
-  Value word(Value index) const;
+  Slot word(Value index) const;
 };
 
 class Module {
