@@ -184,7 +184,9 @@ void copy_elements(const Array& source, const Array& destination) {
   if (source.size() == 0) return;
   DeviceDriver& from = driver_of(source);
   DeviceDriver& to = driver_of(destination);
-  if (source.is_contiguous() && destination.is_contiguous()) {
+  if (!from.is_host() && !from.reaches(to)) {
+    copy_elements(source.to(Device()), destination);
+  } else if (source.is_contiguous() && destination.is_contiguous()) {
     (to.is_host() ? from : to)
         .copy_bytes(bytes_of(destination), bytes_of(source), source.descriptor().byte_size());
   } else if (from.shares_memory_with(to)) {

@@ -33,6 +33,7 @@ constexpr auto kernels = std::to_array<HandKernel>({
     {Op::gru_loop_gradient, time_loop_launches},
     {Op::lstm_loop, time_loop_launches},
     {Op::lstm_loop_gradient, time_loop_launches},
+    {Op::max_pool, max_pool_launches},
     {Op::rnn_loop, time_loop_launches},
     {Op::rnn_loop_gradient, time_loop_launches},
     {Op::reinterpret, reinterpret_launches},
@@ -121,6 +122,7 @@ class VulkanBackend final : public Backend {
   bool claims(const Call& call) const override {
     if (is_time_loop(call.op()) || is_time_loop_gradient(call.op()))
       return claims_time_loop(call, abilities_);
+    if (call.node().is(Op::max_pool)) return claims_max_pool(call);
     return call.node().op->kind == OpKind::contract && claims_contraction(call);
   }
 

@@ -50,7 +50,9 @@ class DeviceDriver {
   void free_kept_blocks() { trim_to(0); }
 
   virtual void clear(std::byte* block, std::size_t bytes) = 0;
-  /// Either side may be on the host.
+  /// Whether `copy_bytes` takes the memory of `other`.
+  virtual bool reaches(const DeviceDriver& other) const { return other.is_host() || &other == this; }
+  /// One side is on this device, and the other on one that it `reaches`.
   virtual void copy_bytes(std::byte* destination, const std::byte* source, std::size_t bytes) = 0;
   /// Both sides are on this device.
   virtual void copy_strided(const StridedCopy& copy) = 0;

@@ -30,9 +30,7 @@ FUSED = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.tuned] * (name == "max_pool")) for name in FUSED]
-)
+@pytest.mark.parametrize("name", FUSED)
 def test_step_count(name, fused_device):
     most, build, shapes = FUSED[name]
     assert 1 <= step_count(build, [random(shape) for shape in shapes], fused_device) <= most

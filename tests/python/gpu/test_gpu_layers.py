@@ -313,6 +313,9 @@ def test_attention_of_wholly_masked_rows(queries, keys):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bit_arithmetic_on_every_value(dtype):
     x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    if (GPU, dtype) == ("vulkan", "bfloat16"):
+        # It computes in f32, where a driver may treat subnormal numbers as zero.
+        x = x[~((abs(widen(x)) < 2.0**-60) & (widen(x) != 0))]
     y = np.random.default_rng(0).permutation(x)
 
     def build(a, b):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from harness import assert_close, evaluate, random, run_python
+from harness import assert_close, evaluate, random, run_python, why_unusable
 
 import plait
 
@@ -45,8 +45,10 @@ def test_a_missing_device_is_named():
         plait.Device("vulkan:99")
 
 
-def test_auto_does_not_choose_it():
-    assert "vulkan" not in plait.Device("auto").name
+def test_auto_takes_a_real_gpu_and_never_software():
+    chosen, is_software = plait.Device("auto"), "llvmpipe" in plait.Device("vulkan").description
+    assert "llvmpipe" not in chosen.description
+    assert is_software or not chosen.is_host
 
 
 def test_without_a_driver_it_is_an_error_and_the_cpu_works():
@@ -71,3 +73,10 @@ def test_a_product_that_is_cut_into_several_submissions():
     a, b = random((1400, 1300)), random((1300, 1400), seed=1)
     (result,) = evaluate(lambda a, b: a @ b, [a, b], "vulkan")
     assert_close(result, a.astype("f8") @ b, 8)
+
+
+def test_arrays_move_between_any_two_devices():
+    x = random((5, 7))
+    for other in [*plait.devices(), *(f"vulkan:{i}" for i in (0, 1) if not why_unusable(f"vulkan:{i}"))]:
+        for array in (plait.Array(x).to("vulkan"), plait.Array(x.T.copy()).to("vulkan").transpose(0, 1)):
+            assert np.array_equal(array.to(other).to("vulkan").to("cpu").numpy(), x)

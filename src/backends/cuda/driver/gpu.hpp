@@ -40,6 +40,9 @@ class Gpu final : public DeviceDriver {
 
   std::string description() const override { return description_; }
   void clear(std::byte* block, std::size_t bytes) override;
+  bool reaches(const DeviceDriver& other) const override {
+    return other.is_host() || other.name().starts_with("cuda");
+  }
   void copy_bytes(std::byte* destination, const std::byte* source, std::size_t bytes) override;
   void copy_strided(const StridedCopy& copy) override;
 

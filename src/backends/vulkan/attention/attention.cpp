@@ -108,18 +108,35 @@ Value AttentionBatch::end(Value query) const {
              : keys_;
 }
 
-Value AttentionBatch::score(Value product, Value query, Value key, Value end) const {
-  const auto entry = [&](attend::Input input) {
-    return load_element(address(input, query, least(key, keys_ - 1)), step_.inputs[input].dtype);
+Values AttentionBatch::scores(Values products, Value query, Value first_key, Value end) const {
+  const auto entries = [&](attend::Input input, int64_t lane, int64_t count) {
+    return load_elements(address(input, query, least(first_key + lane, keys_ - count)),
+                         step_.inputs[input].dtype, count);
   };
-  if (has(attend::seen)) {
+  const int64_t lanes = std::ssize(products);
+  for (int64_t lane = 0; has(attend::seen) && lane < lanes; ++lane) {
     // Smaller products are lost in the rounding of the mask's -1e30.
-    const Slot shown = shader_.variable(product);
-    shader_.when(!(call(Builtin::magnitude, product) < 1e22),
-                 [&] { shown.set(pick(same(entry(attend::seen), 0), 0, product)); });
-    product = shown.get();
+    const Slot shown = shader_.variable(products[lane]);
+    shader_.when(!(call(Builtin::magnitude, products[lane]) < 1e22),
+                 [&] { shown.set(pick(same(entries(attend::seen, lane, 1)[0], 0), 0, products[lane])); });
+    products[lane] = shown.get();
   }
-  return pick(key < end, has(attend::mask) ? product + entry(attend::mask).to(f32) : product, -INFINITY);
+  if (has(attend::mask)) {
+    const Window& mask = step_.inputs[attend::mask].window;
+    const int64_t run =
+        mask.shape.back() % lanes == 0 && is_packed({.strides = mask.strides, .offset = mask.offset}, lanes)
+            ? lanes
+            : 1;
+    for (auto product = products.begin(); product != products.end();) {
+      for (const Value entry : entries(attend::mask, product - products.begin(), run)) {
+        *product = *product + entry.to(f32);
+        ++product;
+      }
+    }
+  }
+  for (int64_t lane = 0; lane < lanes; ++lane)
+    products[lane] = pick(lane < end - first_key, products[lane], -INFINITY);
+  return products;
 }
 
 Value AttentionBatch::weight(Value score, Value largest) const {

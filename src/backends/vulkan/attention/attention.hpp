@@ -34,8 +34,8 @@ class AttentionBatch {
   /// The keys from there on get no weight, and their values may be anything.
   Value end(Value query) const;
   Value scale() const { return scale_; }
-  /// From a scaled product. Minus infinity from `end` on.
-  Value score(Value product, Value query, Value key, Value end) const;
+  /// From the scaled products with one key, or with an aligned run of eight. Minus infinity from `end` on.
+  Values scores(Values products, Value query, Value first_key, Value end) const;
   /// `exp(score - largest)`, which is 0 while every score so far is minus infinity.
   Value weight(Value score, Value largest) const;
   /// Stores neighbouring weighted `sums` over the `total` of the weights.

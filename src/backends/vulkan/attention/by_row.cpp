@@ -125,7 +125,8 @@ class RowAttention : AttentionSizes {
       };
       const Value key = first + shader.as_index(thread);
       const std::vector<Values> early = fetch(thread.like(0.0));
-      scores[thread].set(batch.score(product(shader, batch, at[1], least(key, end - 1)), at[1], key, end));
+      scores[thread].set(
+          batch.scores({product(shader, batch, at[1], least(key, end - 1))}, at[1], key, end)[0]);
       shader.barrier();
       weigh(thread.like(0.0), early);
       if (members > at_once)

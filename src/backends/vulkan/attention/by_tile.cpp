@@ -147,20 +147,24 @@ class TileAttention : AttentionSizes {
     constexpr int64_t count = tile_keys / members;
     Values scores;
     Value top = largest_.get();
-    for (int64_t i = 0; i < count; i += 4) {
-      for (const Value product :
-           unpacked(memory_.get(panels_.sums.at(line_, member_ * (count / 4) + i / 4)), f32)) {
-        const Value key = first_key + shader_.as_index(member_ * count + std::ssize(scores));
-        top = greatest(scores.emplace_back(batch_.score(product * batch_.scale(), query, key, end)), top);
-      }
+    for (int64_t i = 0; i < count; i += half_lanes) {
+      const Value at = panels_.sums.at(line_, member_ * (count / 4) + i / 4);
+      Values products = unpacked(joined(memory_.get(at), memory_.get(at + 1)), f32);
+      for (Value& product : products) product = product * batch_.scale();
+      scores = joined(scores,
+                      batch_.scores(products, query, first_key + shader_.as_index(member_ * count + i), end));
     }
+    for (const Value score : scores) top = greatest(score, top);
     for (const Value other : of_members(top)) top = greatest(other, top);
     const Value shrink = batch_.weight(largest_.get(), top);
     Value total = total_.get() * shrink;
     for (int64_t i = 0; i < count; i += half_lanes) {
       Values weights;
-      for (int64_t lane = 0; lane < half_lanes; ++lane)
-        total = total + weights.emplace_back(rounded(batch_.weight(scores[i + lane], top), dtype));
+      for (int64_t lane = 0; lane < half_lanes; ++lane) {
+        const Value weight = batch_.weight(scores[i + lane], top);
+        total = total + weight;
+        weights.push_back(rounded(weight, dtype));
+      }
       memory_.set(panels_.weights.at(line_, member_ * (count / half_lanes) + i / half_lanes),
                   packed(weights, dtype));
     }

@@ -25,7 +25,8 @@ constexpr int not_ready = 1, out_of_host_memory = -1, out_of_device_memory = -2,
               too_many_objects = -10;
 constexpr Flags compute_queue = 2, compute_shader = 0x20, compute_pipeline = 1, enumerates_portability = 1;
 constexpr Flags device_local = 1, host_visible = 2, host_coherent = 4, host_cached = 8;
-constexpr Flags transfer_and_address_usage = 0x20023, has_device_address = 2;
+constexpr Flags dynamic_uniform_buffer = 8, uniform_reads = 8;
+constexpr Flags every_usage = 0x20033, has_device_address = 2;
 constexpr Flags compute_stage = 0x800, transfer_stage = 0x1000, host_stage = 0x4000, full_subgroups = 2;
 constexpr Flags shader_reads = 0x20, shader_writes = 0x40, transfer_reads = 0x800, transfer_writes = 0x1000,
                 host_reads = 0x2000;
@@ -180,7 +181,7 @@ struct BufferInfo {
   Header<12> header = {};
   Flags flags = 0;
   Size bytes = 0;
-  Flags usage = transfer_and_address_usage, sharing = 0;
+  Flags usage = every_usage, sharing = 0;
   Count family_count = 0;
   const void* families = nullptr;
 };
@@ -216,10 +217,48 @@ struct PushedRange {
 struct LayoutInfo {
   Header<30> header = {};
   Flags flags = 0;
-  Count set_count = 0;
-  const void* sets = nullptr;
+  Count set_count = 1;
+  const Handle* sets = nullptr;
   Count range_count = 1;
   const PushedRange* ranges = nullptr;
+};
+// Plait's one kind of descriptor set has one dynamic uniform buffer.
+struct SetBinding {
+  Count number = 0, type = dynamic_uniform_buffer, count = 1, stages = compute_shader;
+  const void* samplers = nullptr;
+};
+struct SetLayoutInfo {
+  Header<32> header = {};
+  Flags flags = 0;
+  Count binding_count = 1;
+  const SetBinding* bindings = nullptr;
+};
+struct SetPoolSize {
+  Count type = dynamic_uniform_buffer, count = 1;
+};
+struct SetPoolInfo {
+  Header<33> header = {};
+  Flags flags = 0;
+  Count most_sets = 1, size_count = 1;
+  const SetPoolSize* sizes = nullptr;
+};
+struct SetInfo {
+  Header<34> header = {};
+  Handle pool = nullptr;
+  Count count = 1;
+  const Handle* layouts = nullptr;
+};
+struct BufferRange {
+  Handle buffer;
+  Size offset, bytes;
+};
+struct SetWrite {
+  Header<35> header = {};
+  Handle set = nullptr;
+  Count binding = 0, element = 0, count = 1, type = dynamic_uniform_buffer;
+  const void* images = nullptr;
+  const BufferRange* buffers = nullptr;
+  const void* views = nullptr;
 };
 struct PoolInfo {
   Header<39> header = {};
@@ -270,6 +309,12 @@ struct BufferCopy {
   X(int, CreatePipelineLayout, Handle, const LayoutInfo*, void*, Handle*)                                    \
   X(int, CreateComputePipelines, Handle, Handle, Count, const PipelineInfo*, void*, Handle*)                 \
   X(void, DestroyPipeline, Handle, Handle, void*)                                                            \
+  X(int, CreateDescriptorSetLayout, Handle, const SetLayoutInfo*, void*, Handle*)                            \
+  X(int, CreateDescriptorPool, Handle, const SetPoolInfo*, void*, Handle*)                                   \
+  X(void, DestroyDescriptorPool, Handle, Handle, void*)                                                      \
+  X(int, AllocateDescriptorSets, Handle, const SetInfo*, Handle*)                                            \
+  X(void, UpdateDescriptorSets, Handle, Count, const SetWrite*, Count, void*)                                \
+  X(void, CmdBindDescriptorSets, Handle, Flags, Handle, Count, Count, const Handle*, Count, const Count*)    \
   X(int, CreateCommandPool, Handle, const PoolInfo*, void*, Handle*)                                         \
   X(void, DestroyCommandPool, Handle, Handle, void*)                                                         \
   X(int, ResetCommandPool, Handle, Handle, Flags)                                                            \

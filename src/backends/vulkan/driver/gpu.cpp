@@ -1,5 +1,6 @@
 #include "backends/vulkan/driver/gpu.hpp"
 
+#include <dlfcn.h>  // KNOB
 #include <chrono>
 #include <cstring>
 #include <utility>
@@ -18,8 +19,11 @@ Gpu::Gpu(std::string name, const Facts& facts)
       memory_(device_, facts.memory, facts.largest_block, false),
       mapped_memory_(device_, facts.memory, facts.largest_block, true) {
   vk::api().GetDeviceQueue(device_, facts.queue_family, 0, &queue_);
-  const vk::PushedRange range = {vk::compute_shader, 0, sizeof(Pushed)};
-  const vk::LayoutInfo layout = {.ranges = &range};
+  const vk::PushedRange range = {vk::compute_shader, 0, sizeof(std::uint32_t)};
+  const vk::SetBinding binding;
+  const vk::SetLayoutInfo set = {.bindings = &binding};
+  vk::check(vk::api().CreateDescriptorSetLayout(device_, &set, nullptr, &set_layout_), "create a layout");
+  const vk::LayoutInfo layout = {.sets = &set_layout_, .ranges = &range};
   vk::check(vk::api().CreatePipelineLayout(device_, &layout, nullptr, &layout_), "create a layout");
 }
 
@@ -34,9 +38,30 @@ vk::Handle Gpu::pipeline(const Launch& launch) {
   vk::PipelineInfo info = {.stage_flags = launch.uses_matrices ? vk::full_subgroups : 0, .layout = layout_};
   vk::check(api.CreateShaderModule(device_, &shader, nullptr, &info.shader), "read a shader");
   vk::Handle made = nullptr;
+  if (knob("STATS", 0)) info.flags = 0x40;  // KNOB
   const int status = api.CreateComputePipelines(device_, nullptr, 1, &info, nullptr, &made);
   api.DestroyShaderModule(device_, info.shader, nullptr);
   vk::check(status, "compile a shader");
+  if (knob("STATS", 0) && launch.uses_matrices) {
+    struct {
+      vk::Header<1000269003> h;
+      void* p;
+      unsigned i = 0;
+    } which{{}, made};
+    struct S {
+      vk::Header<1000269004> h;
+      char name[256], about[256];
+      int format;
+      std::uint64_t value;
+    } all[32];
+    vk::Count n = 32;
+    ((int (*)(void*, void*, vk::Count*, void*))(
+        (void* (*)(void*, const char*))dlsym(dlopen("libvulkan.so.1", RTLD_NOW), "vkGetDeviceProcAddr"))(
+        device_, "vkGetPipelineExecutableStatisticsKHR"))(device_, &which, &n, all);
+    std::string text = format("groups {} work {}:", launch.groups, launch.group_work);
+    for (unsigned i = 0; i < n; ++i) text += format(" {}={}", (char*)all[i].name, all[i].value);
+    fprintf(stderr, "STAT %s\n", text.c_str());
+  }  // KNOB
   const std::scoped_lock lock(pipelines_mutex_);
   const auto [kept, is_first] = pipelines_.emplace(launch.code, made);
   if (!is_first) api.DestroyPipeline(device_, made, nullptr);
@@ -100,6 +125,7 @@ Commands::Commands(Gpu& gpu) : gpu_(gpu) {
 
 Commands::~Commands() {
   if (vk::is_forked()) return;
+  api_.DestroyDescriptorPool(gpu_.device_, set_pool_, nullptr);
   api_.DestroyFence(gpu_.device_, fence_, nullptr);
   api_.DestroyCommandPool(gpu_.device_, pool_, nullptr);
 }
@@ -109,7 +135,8 @@ void Commands::await_earlier_work(bool is_dispatch) {
   const Flags others = std::exchange(follows_dispatch_, is_dispatch) && is_dispatch ? 0 : ~Flags{0};
   const MemoryBarrier barrier = {
       .before = shader_writes | (others & transfer_writes),
-      .after = shader_reads | shader_writes | (others & (transfer_reads | transfer_writes | host_reads))};
+      .after = shader_reads | shader_writes |
+               (others & (uniform_reads | transfer_reads | transfer_writes | host_reads))};
   const Flags stages = compute_stage | (others & transfer_stage);
   api_.CmdPipelineBarrier(batches_.back(), stages, stages | (others & host_stage), 0, 1, &barrier, 0, nullptr,
                           0, nullptr);
@@ -137,11 +164,25 @@ void Commands::copy(const Heap::Place& from, const Heap::Place& to, std::size_t 
   api_.CmdCopyBuffer(batches_.back(), from.buffer, to.buffer, 1, &region);
 }
 
-void Commands::dispatch(vk::Handle pipeline, const Pushed& pushed, std::uint32_t groups,
-                        bool is_beside_last) {
+void Commands::set_parameters(const Heap::Place& table, std::size_t bytes) {
+  const vk::SetPoolSize size;
+  const vk::SetPoolInfo pool = {.sizes = &size};
+  vk::check(api_.CreateDescriptorPool(gpu_.device_, &pool, nullptr, &set_pool_),
+            "create a pool of descriptors");
+  const vk::SetInfo set = {.pool = set_pool_, .layouts = &gpu_.set_layout_};
+  vk::check(api_.AllocateDescriptorSets(gpu_.device_, &set, &set_), "create a descriptor");
+  const vk::BufferRange range = {table.buffer, table.offset, bytes};
+  const vk::SetWrite write = {.set = set_, .buffers = &range};
+  api_.UpdateDescriptorSets(gpu_.device_, 1, &write, 0, nullptr);
+}
+
+void Commands::dispatch(vk::Handle pipeline, std::uint32_t offset, std::uint32_t first_group,
+                        std::uint32_t groups, bool is_beside_last) {
   if (!is_beside_last || !follows_dispatch_) await_earlier_work(true);
   api_.CmdBindPipeline(batches_.back(), vk::compute_pipeline, pipeline);
-  api_.CmdPushConstants(batches_.back(), gpu_.layout_, vk::compute_shader, 0, sizeof pushed, &pushed);
+  api_.CmdBindDescriptorSets(batches_.back(), vk::compute_pipeline, gpu_.layout_, 0, 1, &set_, 1, &offset);
+  api_.CmdPushConstants(batches_.back(), gpu_.layout_, vk::compute_shader, 0, sizeof first_group,
+                        &first_group);
   api_.CmdDispatch(batches_.back(), groups, 1, 1);
 }
 

@@ -9,12 +9,6 @@
 
 namespace plait::detail::vulkan {
 
-/// The push constants of every shader.
-struct Pushed {
-  std::byte* parameters;
-  std::uint32_t first_group, unused = 0;
-};
-
 class Gpu;
 
 /// Batches of work that are recorded once and may run many times. Each piece waits for those before it.
@@ -29,7 +23,10 @@ class Commands {
   /// Records the only batch anew.
   void begin_again();
   void copy(const Heap::Place& from, const Heap::Place& to, std::size_t bytes);
-  void dispatch(vk::Handle pipeline, const Pushed& pushed, std::uint32_t groups, bool is_beside_last);
+  /// A dispatch's parameters are at most `bytes`, at some offset from `table`. Call it at most once.
+  void set_parameters(const Heap::Place& table, std::size_t bytes);
+  void dispatch(vk::Handle pipeline, std::uint32_t offset, std::uint32_t first_group, std::uint32_t groups,
+                bool is_beside_last);
   void end_batch();
 
   std::size_t batch_count() const { return batches_.size(); }
@@ -41,7 +38,7 @@ class Commands {
 
   Gpu& gpu_;
   const vk::Api& api_ = vk::api();
-  vk::Handle pool_ = nullptr, fence_ = nullptr;
+  vk::Handle pool_ = nullptr, fence_ = nullptr, set_pool_ = nullptr, set_ = nullptr;
   std::vector<vk::Handle> batches_;
   bool follows_dispatch_ = false;
 };
@@ -69,7 +66,7 @@ class Gpu final : public DeviceDriver {
   void run_once(const Kernel& kernel, const std::vector<std::byte*>& addresses);
 
   Facts facts_;
-  vk::Handle device_, queue_ = nullptr, layout_ = nullptr;
+  vk::Handle device_, queue_ = nullptr, set_layout_ = nullptr, layout_ = nullptr;
   Heap memory_, mapped_memory_;
   std::mutex queue_mutex_, pipelines_mutex_, copies_mutex_;
   Commands copies_{*this};

@@ -15,7 +15,11 @@ int64_t most_work_in_batch(vk::DeviceType type) {
 }
 
 /// What every device allows.
-constexpr int64_t most_groups = 65535;
+constexpr int64_t most_groups = 65535, parameter_alignment = 256;
+
+std::size_t parameter_bytes(const Task& task) {
+  return round_up(bytes_in(i64) * std::ssize(task.words), parameter_alignment);
+}
 
 /// Records the tasks once. Their parameters lie in a table, so other addresses need no other commands. The
 /// first batch uploads it.
@@ -23,16 +27,18 @@ class TaskRunner final : public Runner {
  public:
   TaskRunner(Gpu& gpu, const std::vector<Task>& tasks, std::span<const Check> checks)
       : gpu_(gpu), tasks_(tasks), checks_(checks), commands_(gpu) {
-    std::size_t bytes = sizeof(Status), buffers = 0;
+    std::size_t bytes = parameter_alignment, widest = parameter_alignment, buffers = 0;
     for (const Task& task : tasks) {
-      bytes += sizeof(int64_t) * task.words.size();
+      bytes += parameter_bytes(task);
+      widest = std::max(widest, parameter_bytes(task));
       for (const Word& word : task.words) buffers = std::max<int64_t>(buffers, word.buffer + 1);
     }
     resolved_.resize(buffers);
     uploaded_.resize(buffers);
-    blocks_ = {gpu.memory().allocate(bytes), gpu.mapped_memory().allocate(bytes)};
+    blocks_ = {gpu.memory().allocate(bytes + widest), gpu.mapped_memory().allocate(bytes)};
     table_ = gpu.memory().locate(blocks_[0].get());
     staged_ = gpu.mapped_memory().locate(blocks_[1].get());
+    commands_.set_parameters(table_, widest);
     commands_.begin_batch();
     commands_.copy(staged_, table_, bytes);
     commands_.end_batch();
@@ -63,9 +69,9 @@ class TaskRunner final : public Runner {
   void write_table(std::span<std::byte* const> addresses) {
     std::ranges::copy(addresses, uploaded_.begin());
     std::ranges::fill(resolved_, nullptr);
-    auto* next =
-        reinterpret_cast<int64_t*>(std::construct_at(reinterpret_cast<Status*>(staged_.on_host)) + 1);
-    for (const Task& task : tasks_) {
+    std::construct_at(reinterpret_cast<Status*>(staged_.on_host));
+    for (std::byte* parameters = staged_.on_host + parameter_alignment; const Task& task : tasks_) {
+      auto* next = reinterpret_cast<int64_t*>(std::exchange(parameters, parameters + parameter_bytes(task)));
       for (const Word& word : task.words) {
         if (word.buffer >= 0 && resolved_[word.buffer] == nullptr && addresses[word.buffer] != nullptr)
           resolved_[word.buffer] = gpu_.memory().locate(addresses[word.buffer]).on_device;
@@ -75,7 +81,7 @@ class TaskRunner final : public Runner {
   }
 
   void record() {
-    std::byte* parameters = table_.on_device + sizeof(Status);
+    std::uint32_t offset = parameter_alignment;
     const int64_t most_work = most_work_in_batch(gpu_.facts().type);
     int64_t room = most_work;
     bool must_wait = false;
@@ -90,12 +96,12 @@ class TaskRunner final : public Runner {
         }
         const int64_t groups =
             std::min({task.groups - first, most_groups, std::max<int64_t>(room / task.group_work, 1)});
-        commands_.dispatch(task.pipeline, {parameters, static_cast<std::uint32_t>(first)}, groups,
+        commands_.dispatch(task.pipeline, offset, static_cast<std::uint32_t>(first), groups,
                            !std::exchange(must_wait, false));
         first += groups;
         room -= groups * task.group_work;
       }
-      parameters += sizeof(int64_t) * task.words.size();
+      offset += parameter_bytes(task);
     }
   }
 

@@ -19,7 +19,7 @@ Shader::Shader(const StepContext& context, int64_t largest_index, int subgroups)
 
 Value Shader::word(const Word& given, DType type) {
   words_.push_back(given);
-  return at_start([&] { return parameter(words_.size() - 1).to(unsigned_type(type)).as(type); });
+  return at_start([&] { return parameter().to(unsigned_type(type)).as(type); });
 }
 
 Shader::Unravel Shader::unraveller(std::span<const int64_t> lengths) {

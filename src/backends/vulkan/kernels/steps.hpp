@@ -20,6 +20,9 @@ int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguou
 Launches scatter_add_launches(const CallStep& step, const StepContext& context);
 Launches top_k_rows_launches(const CallStep& step, const StepContext& context);
 
+bool claims_max_pool(const Call& call);
+Launches max_pool_launches(const CallStep& step, const StepContext& context);
+
 /// For the loops of the recurrent layers, and their gradients.
 bool claims_time_loop(const Call& call, const Abilities& abilities);
 Launches time_loop_launches(const CallStep& step, const StepContext& context);

@@ -26,7 +26,7 @@ struct MatrixTiling {
 
 /// The largest that leaves a big GPU no idle processors.
 Stage choose_tile(const ContractionStep& step) {
-  const int64_t groups_to_fill = knob("FILL", 120);
+  const int64_t groups_to_fill = knob("FILL", 64);
   const int64_t rows = power_of_two_above(step.rows()), columns = power_of_two_above(step.columns());
   Stage stage = {std::clamp<int64_t>(rows, 16, knob("MAXR", 128)),
                  std::clamp<int64_t>(columns, 32, step.depth() <= knob("SHALLOW", 0) ? 64 : 128), 0};
@@ -46,7 +46,9 @@ MatrixTiling choose_matrix_tiling(const ContractionStep& step, const Abilities& 
                                     (stage.rows * stage.columns >= 8192 ? knob("CARRY", 2048) : 2048))
     stage.vectors /= 2;
 
-  const int64_t subgroups = std::min<int64_t>(stage.rows * stage.columns >= 8192 ? knob("SUB", 8) : 8,
+  const int64_t subgroups = std::min<int64_t>(stage.rows * stage.columns >= 8192   ? knob("SUB", 8)
+                                              : stage.rows * stage.columns >= 4096 ? knob("SUBS", 8)
+                                                                                   : 8,
                                               group_threads / abilities.subgroup_threads);
   tiling.band = abilities.matrix.rows;
   while (tiling.subgroups() < subgroups) {
@@ -89,7 +91,6 @@ class MatrixProduct {
   Launch launch() {
     const Stage& stage = tiling_.stage;
     const Coordinates corner = for_each_stage(shader_, step_, stage, memory_, [&] { multiply(); });
-    if (tiling_.deep == 1) shader_.move_start();
     shader_.for_range(0, down_.like(tiling_.own_rows()), tiling_.band, [&](Value first) {
       for (int64_t row = 0; row < tiling_.own_rows(); row += tiling_.band)
         shader_.when(same(first, row), [&] { store_band(row); });

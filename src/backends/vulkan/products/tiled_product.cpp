@@ -56,7 +56,6 @@ Launch tiled_product_launch(const ContractionStep& step, const StepContext& cont
   });
 
   // In a loop the epilogue is compiled once.
-  shader.move_start();
   const Slot results = shader.array(held_as(dtype), count, false);
   for (int64_t i = 0; i < count; ++i) results[i].set(totals[i].get());
   shader.for_range(0, y.like(count), 1, [&](Value i) {

@@ -4,6 +4,7 @@
 
 #include "backends/vulkan/spirv/opcodes.hpp"
 #include "core/shapes.hpp"
+#include "core/text.hpp"
 
 namespace plait::detail::vulkan {
 namespace {
@@ -62,19 +63,15 @@ Module::Module(const Abilities& abilities, int threads, bool uses_matrices)
   using namespace capability;
   capabilities_ = {shader, int64, stored16, stored8, keeps_nan, addresses};
   if (uses_matrices) capabilities_.insert({subgroups, vulkan_model, matrices});
-  const Id block = declare(op::struct_type, {type_of(u64), type_of(u32)}),
-           pushed = global(storage::pushed, block);
+  const Id block = declare(op::struct_type, {type_of(i32)}), pushed = global(storage::pushed, block);
   put(decorations_, op::decorate, {block, decoration::block});
-  const auto member = [&](Id position, DType type) {
-    put(decorations_, op::decorate_member, {block, position, decoration::offset, 8 * position});
-    const Id pointer =
-        emit_result(op::access_chain, pointer_to(storage::pushed, type_of(type)), {pushed, small(position)});
-    return result(op::load, type, {pointer});
-  };
-  parameters_ = member(0, u64);
+  put(decorations_, op::decorate_member, {block, 0, decoration::offset, 0});
   thread_ = {this, built_in(decoration::thread_index, type_of(i32)), i32};
   group_ = result(op::extract, i32, {built_in(decoration::group_id, words_type(3)), 0});
-  group_ = group_ + member(1, i32);
+  group_ =
+      group_ +
+      result(op::load, i32,
+             {emit_result(op::access_chain, pointer_to(storage::pushed, type_of(i32)), {pushed, small(0)})});
   code_ = &body_;
 }
 
@@ -159,8 +156,6 @@ std::vector<Id> Module::shared_access(std::vector<Id> operands) const {
   return operands;
 }
 
-void Module::move_start() { start_ = joined(std::move(start_), std::exchange(body_, {})); }
-
 Value Module::at_start(const std::function<Value()>& make) {
   Spirv* const before = std::exchange(code_, &start_);
   const Value value = make();
@@ -168,8 +163,23 @@ Value Module::at_start(const std::function<Value()>& make) {
   return value;
 }
 
-Value Module::parameter(std::size_t position) {
-  return at_start([&] { return load(parameters_ + static_cast<int64_t>(8 * position), u64); });
+Value Module::parameter() {
+  const Id pointer = emit_result(op::access_chain, pointer_to(storage::uniform, type_of(u64)),
+                                 {parameters_, small(parameter_count_++)});
+  return result(op::load, u64, {pointer});
+}
+
+void Module::declare_parameters() {
+  // Every device allows 16 KB.
+  if (parameter_count_ > 2048) fail("a kernel with {} parameters is too large for Vulkan", parameter_count_);
+  const std::vector<Id> members(std::max<Id>(parameter_count_, 1), type_of(u64));
+  const Id block = declare(op::struct_type, members), pointer = pointer_to(storage::uniform, block);
+  put(declarations_, op::variable, {pointer, interface_.emplace_back(parameters_), storage::uniform});
+  put(decorations_, op::decorate, {block, decoration::block});
+  for (Id i = 0; i < members.size(); ++i)
+    put(decorations_, op::decorate_member, {block, i, decoration::offset, 8 * i});
+  for (const Id kind : {decoration::set, decoration::binding})
+    put(decorations_, op::decorate, {parameters_, kind, 0});
 }
 
 Slot Module::variable(Value first) {
@@ -317,6 +327,7 @@ Spirv Module::finish() {
   constexpr Id magic = 0x07230203, version = 0x10500, addresses_of_64_bits = 5348, glsl_model = 1,
                vulkan_model = 3, compute = 5, group_size = 17, keep_subnormals = 4459, keep_nan = 4461,
                round_to_even = 4462;
+  declare_parameters();
   const Id nothing = declare(op::void_type, {}), signature = declare(op::function_type, {nothing}),
            first = fresh();
   Spirv code = {magic, version, 0, next_id_, 0};

@@ -114,8 +114,8 @@ struct SharedVectors {
 
 class Module {
  public:
-  /// The push constants are the address of the parameters, which are words of 64 bits, and the first group's
-  /// number. With `uses_matrices`, the group is whole subgroups.
+  /// Its parameters are a uniform buffer of 64-bit words, and its push constant is the first group's number.
+  /// With `uses_matrices`, the group is whole subgroups.
   Module(const Abilities& abilities, int threads, bool uses_matrices);
   Module(const Module&) = delete;
   Module& operator=(const Module&) = delete;
@@ -128,10 +128,8 @@ class Module {
   Value group() const { return group_; }
   /// Made at the start of the shader, so the result can be used anywhere.
   Value at_start(const std::function<Value()>& make);
-  /// Moves that start to here, which must be outside any branch or loop. It saves registers until now.
-  void move_start();
-  /// A `u64`.
-  Value parameter(std::size_t position);
+  /// The next one, as a `u64`.
+  Value parameter();
 
   Slot variable(Value first);
   Slot array(DType type, int64_t count, bool is_shared);
@@ -189,6 +187,7 @@ class Module {
   /// `operands` of an access to a group's variable, with what the memory model asks of those.
   std::vector<Id> shared_access(std::vector<Id> operands) const;
   Id narrowed(Value x);
+  void declare_parameters();
   Id small(int64_t number) { return constant(number, u32).id; }
 
   const Abilities& abilities_;
@@ -202,7 +201,8 @@ class Module {
   std::vector<Id> interface_;
   Spirv decorations_, declarations_, variables_, start_, body_;
   Spirv* code_ = &start_;
-  Value thread_, group_, parameters_;
+  Value thread_, group_;
+  Id parameters_ = fresh(), parameter_count_ = 0;
 };
 
 }  // namespace plait::detail::vulkan

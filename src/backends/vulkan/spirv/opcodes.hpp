@@ -21,11 +21,11 @@ inline constexpr int extension = 10, import_instructions = 11, extended = 12, me
                      matrix_type = 4456, load_matrix = 4457, store_matrix = 4458, multiply_matrices = 4459;
 }
 namespace storage {
-inline constexpr int input = 1, group = 4, function = 7, pushed = 9, device = 5349;
+inline constexpr int input = 1, uniform = 2, group = 4, function = 7, pushed = 9, device = 5349;
 }
 namespace decoration {
-inline constexpr Id block = 2, built_in = 11, offset = 35, no_contraction = 42, group_id = 26,
-                    thread_index = 29, subgroup_id = 40;
+inline constexpr Id block = 2, built_in = 11, binding = 33, set = 34, offset = 35, no_contraction = 42,
+                    group_id = 26, thread_index = 29, subgroup_id = 40;
 }
 namespace capability {
 inline constexpr Id shader = 1, float16 = 9, float64 = 10, int64 = 11, subgroups = 61, stored16 = 4433,
