@@ -1,6 +1,8 @@
 """Decoders of Llama's shape in `bf16`, with random weights. Plait's is written with plain builders."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -126,16 +128,26 @@ def in_plait(model: Decoder, data: dict[str, Any], device: str, is_quantized: bo
 
 
 def in_torch(model: Decoder, data: dict[str, Any]) -> Side:
+    return torch_side(torch_call(model, data, torch.bfloat16, partial(torch.compile, dynamic=False)))
+
+
+def in_f32(model: Decoder, data: dict[str, Any]) -> Side:
+    """What the sides would give if they rounded only their weights."""
+    call = torch_call(model, data, torch.float32, lambda function: function)
+    return Side(call, call().cpu().numpy(), 0)
+
+
+def torch_call(model: Decoder, data: dict[str, Any], dtype: Any, prepare: Any) -> Callable[[], Any]:
     """With joined projections, and a position that is known when it compiles."""
     cosines, sines = (x[model.start : model.start + model.length] for x in data["turns"])
-    end, table = model.start + model.length, dequantized(data["table"])
+    end, table = model.start + model.length, dequantized(data["table"]).to(dtype)
 
     def turned(x: Any) -> Any:
         first, second = x.chunk(2, -1)
         return torch.cat([first * cosines - second * sines, first * sines + second * cosines], -1)
 
     def normal(x: Any, scale: Any) -> Any:
-        return functional.rms_norm(x, [model.width], scale, 1e-5)
+        return functional.rms_norm(x, [model.width], scale.to(dtype), 1e-5)
 
     # A layer's last sum is left to the next, so that compiling one layer for all loses no fusion.
     def block(x: Any, change: Any, own: dict[str, Any]) -> tuple[Any, Any]:
@@ -156,10 +168,15 @@ def in_torch(model: Decoder, data: dict[str, Any]) -> Side:
 
     parts = {"qkv": ["query", "key", "value"], "gate_up": ["gate", "up"], "out": ["out"], "down": ["down"]}
     layers = [
-        layer | {name: torch.cat([dequantized(layer[one]) for one in names]) for name, names in parts.items()}
+        layer
+        | {name: layer[name].to(dtype) for name in ("keys", "values")}
+        | {
+            name: torch.cat([dequantized(layer[one]) for one in names]).to(dtype)
+            for name, names in parts.items()
+        }
         for layer in data["layers"]
     ]
-    compiled_block, compiled_logits = (torch.compile(f, dynamic=False) for f in (block, logits))
+    compiled_block, compiled_logits = prepare(block), prepare(logits)
     nothing = torch.zeros_like(table[data["ids"]])
 
     def call() -> Any:
@@ -168,4 +185,4 @@ def in_torch(model: Decoder, data: dict[str, Any]) -> Side:
             x, change = compiled_block(x, change, layer)
         return compiled_logits(x, change)
 
-    return torch_side(torch.no_grad()(call))
+    return torch.no_grad()(call)

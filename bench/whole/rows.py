@@ -18,18 +18,18 @@ from . import decoders, networks, training
 from .decoders import Decoder
 from .sides import Side
 
-Sides = tuple[Callable[[], Side], Callable[[], Side]]
+Sides = tuple[Callable[[], Side], ...]
 
 
 @dataclass(frozen=True)
 class Row:
     title: str
-    # Draws the data, and gives what builds Plait's side and the peer's.
+    # Draws the data, and gives what builds Plait's side, the peer's, and perhaps a more exact one.
     sides: Callable[[], Sides]
     target: str = ""
     peer: str = "torch.compile"
     least_bytes: float = 0
-    # The distance between the results, over the norm of the peer's.
+    # The distance of Plait's result from the last side's, over the norm of that.
     tolerance: float = 0.05
 
 
@@ -45,7 +45,11 @@ def decoding(title: str, target: str, model: Decoder, device: str = "cuda") -> R
         data = drawn(model.draw)
         plain = partial(decoders.in_plait, model, data, "cuda", False)
         peer = partial(decoders.in_torch, model, data) if is_against_torch else plain
-        return partial(decoders.in_plait, model, data, device, model.bits < 16), peer
+        return (
+            partial(decoders.in_plait, model, data, device, model.bits < 16),
+            peer,
+            partial(decoders.in_f32, model, data),
+        )
 
     peer = "torch.compile" if is_against_torch else "Plait on CUDA" if device != "cuda" else "Plait in `bf16`"
     return Row(title, sides, target, peer, model.least_bytes if model.length == 1 else 0)
@@ -115,12 +119,17 @@ def serve(name: str, rounds: int) -> None:
     answers = os.fdopen(os.dup(1), "w", 1)
     os.dup2(2, 1)
     sides = [build() for build in ROWS[name].sides()]
+    distances = [
+        float(np.linalg.norm(side.result - sides[-1].result) / np.linalg.norm(sides[-1].result))
+        for side in sides[:2]
+    ]
+    del sides[2:]
     torch.cuda.empty_cache()
     print(file=answers)
     input()
-    ours, theirs = (side.result for side in sides)
     record = {
-        "distance": float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)),
+        "distance": distances[0],
+        "peer_distance": distances[1],
         "seconds": [[median_seconds(side) for side in sides] for _ in range(rounds)],
         "first_seconds": [side.first_seconds for side in sides],
         "peak_bytes": [side.peak_bytes for side in sides],

@@ -95,6 +95,27 @@ def test_runs_are_right_with_a_shared_a_damaged_or_an_unwritable_cache(tmp_path)
     assert run_together(tmp_path, tmp_path, tmp_path / "file") == entries
 
 
+POOL_IMAGES = """
+import sys, plait
+graph = plait.Graph()
+x = graph.input("x", "float32", [2, 8, "height", "width"])
+filtered = plait.convolution(x, graph.input("weight", "float32", [8, 1, 3, 3]), groups=8, padding=1)
+executable = plait.compile([plait.max_pool_2d(filtered, kernel=3, strides=2)], device=sys.argv[1])
+for side in map(int, sys.argv[2:]):
+    executable.specialize({"x": [2, 8, side + 3, side]})
+"""
+
+
+def test_windows_on_an_image_of_a_new_size_compile_nothing(tmp_path):
+    require(COMPILE_ONLY)
+
+    def entries(*sides):
+        run_python("-c", POOL_IMAGES, COMPILE_ONLY, *map(str, sides), PLAIT_CACHE_DIR=str(tmp_path))
+        return sorted(tmp_path.glob("cuda/*"))
+
+    assert entries(40) == entries(48, 104, 200)
+
+
 def test_hand_kernels_compile_without_clusters():
     device = "cuda:sm_80"
     require(device)

@@ -9,6 +9,7 @@ from harness import (
     assert_all_close,
     assert_close,
     assert_same,
+    compile_for,
     evaluate,
     gradient_of,
     loss_weights,
@@ -267,3 +268,33 @@ def test_gru_teams_of_every_size(batch, units, dtype, flags):
     assert_all_close(results[:2], problem.expect(*map(widen, problem.arrays)), problem.slack)
     exact = evaluate(build, [widen(array) for array in problem.arrays], "cpu")
     assert_all_close(results[2:], exact[2:], 2 * problem.slack)
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+def test_windows_on_images_of_any_size(layout):
+    def outputs():
+        graph = plait.Graph()
+        x = graph.input("x", "float32", [2, *(8 if axis == "c" else axis for axis in layout[1:])])
+        weight = graph.constant(integers((8, 1, 3, 3), "float32", 3))
+        filtered = plait.convolution(x, weight, groups=8, padding=1, layout=layout)
+        values, indices = plait.max_pool_2d_with_indices(
+            filtered, kernel=3, strides=2, padding=1, layout=layout
+        )
+        return [values, indices, *plait.gradients(values.sum(), [x])]
+
+    ours, reference = (compile_for(device, outputs()) for device in (GPU, "reference"))
+    for height, width in (9, 16), (20, 7), (1, 33), (14, 24):
+        x = integers([{"n": 2, "c": 8, "h": height, "w": width}[axis] for axis in layout], "float32", 5)
+        for actual, expected in zip(ours.run({"x": x}), reference.run({"x": x}), strict=True):
+            assert_same(actual.numpy(), expected.numpy())
+
+
+@pytest.mark.parametrize("layer", [plait.gru, plait.lstm])
+def test_a_sequence_of_thousands_of_steps(layer):
+    gates = 3 if layer is plait.gru else 4
+    arrays = random((2500, 2, gates * 6)), random((gates * 6, 6), seed=1) / 8
+
+    def build(*inputs):
+        return [layer(*inputs).output, gradient_of(lambda *x: layer(*x).output)(*inputs)[0]]
+
+    assert_all_close(on_gpu(build, *arrays), evaluate(build, list(map(widen, arrays)), "cpu"), 8)

@@ -98,7 +98,7 @@ Tensors on_copied_pixels(const Call& call, const ConvolutionBuilder& problem, bo
 
 std::optional<Tensors> transposed_by_library(const Call& call, const LibraryContext* library) {
   const std::optional<Attributes> attributes = untransposed_attributes(call);
-  if (!attributes || call.result_type().size() == 0) return std::nullopt;
+  if (!attributes || call.result_type().count() == 0) return std::nullopt;
   ConvolutionBuilder problem(uninitialized(call.graph(), call.result_type()), call[1], *attributes);
   // The result does not exist yet, so it follows the layout of the input.
   problem.images = problem.from_caller(call[0]);
@@ -110,7 +110,7 @@ std::optional<Tensors> transposed_by_library(const Call& call, const LibraryCont
 
 std::optional<Tensors> rewrite_convolution(const Call& call, const Hardware& hardware,
                                            const LibraryContext* library) {
-  if (call.type(0).size() == 0 || call.type(1).size() == 0) return std::nullopt;
+  if (call.count(0) == 0 || call.count(1) == 0) return std::nullopt;
   if (call.node().is(Op::convolution_transpose)) return transposed_by_library(call, library);
   ConvolutionBuilder problem(call[0], call[1], call.node().attributes);
   if (problem.is_matrix_product() || element_count(problem.geometry.output) == 0) return std::nullopt;

@@ -35,14 +35,14 @@ KernelLaunch by_windows(const ContractionStep& step, const Convolution& convolut
   const auto [lanes, width] = window_vectors(windows, step.dtype);
   const int64_t runs = step.epilogue.rows() / lanes;
   KernelWriter out =
-      start_window_kernel("depthwise", windows, convolution.image[0], largest_index(step.epilogue));
+      start_window_kernel("depthwise", windows, convolution.image[0], context, largest_index(step.epilogue));
   InstructionWriter writer(out, {&step.epilogue, 1}, context);
   out.line("if (thread_position() >= {}) return;", out.index(runs));
   out.line("const Index first = thread_position() * {};", lanes);
   out.line("{}", out.unravel("first", step.epilogue.shape));
-  out.line("const Pack<{}, {}> products[] = {{weigh_windows<Geometry, {}, {}, {}>({})}};", step.dtype, lanes,
-           lanes, width, convolution.is_planar,
-           join({"first", out.input(step.a.buffer, step.dtype),
+  out.line("const Pack<{}, {}> products[] = {{weigh_windows<{}, {}, {}>({})}};", step.dtype, lanes, lanes,
+           width, convolution.is_planar,
+           join({"geometry", "first", out.input(step.a.buffer, step.dtype),
                  out.input(step.b.buffer, step.dtype) + (convolution.is_planar ? " + c1" : " + c2"),
                  out.index(convolution.image[3])}));
   writer.write_tile(split_into_phases(step.epilogue, false).front().element_instructions,

@@ -5,10 +5,10 @@
 
 namespace plait::detail::cuda {
 
-/// Starts a kernel of `pooling.cu` in which `Geometry` is a `Pool`. Its other indices stay below
+/// Starts a kernel of `pooling.cu` in which `geometry` is a `Pool`. Its other indices stay below
 /// `reach`.
 KernelWriter start_window_kernel(std::string name, const PoolGeometry& pool, int64_t batches,
-                                 int64_t reach = 0);
+                                 const StepContext& context, int64_t reach = 0);
 /// How many neighbouring windows a thread takes, and how many elements it loads at a time.
 std::pair<int64_t, int64_t> window_vectors(const PoolGeometry& pool, DType dtype);
 

@@ -1,6 +1,7 @@
 #include "backends/vulkan/attention/attention.hpp"
 
 #include <cmath>
+#include <numbers>
 
 #include "backends/shared/operands.hpp"
 #include "backends/vulkan/spirv/functions.hpp"
@@ -134,13 +135,19 @@ Values AttentionBatch::scores(Values products, Value query, Value first_key, Val
       }
     }
   }
-  for (int64_t lane = 0; lane < lanes; ++lane)
-    products[lane] = pick(lane < end - first_key, products[lane], -INFINITY);
-  return products;
+  std::vector<Slot> results;
+  for (const Value score : products) results.push_back(shader_.variable(score));
+  shader_.when(first_key + lanes > end, [&] {
+    for (int64_t lane = 0; lane < lanes; ++lane)
+      results[lane].set(pick(lane < end - first_key, products[lane], -INFINITY));
+  });
+  return values_of(results);
 }
 
 Value AttentionBatch::weight(Value score, Value largest) const {
-  return exponential(score - pick(same(largest, -INFINITY), 0, largest), precision_for(dtype_));
+  const Value difference = score - pick(same(largest, -INFINITY), 0, largest);
+  return is_half(dtype_) ? call(Builtin::exp2, difference * std::numbers::log2e)
+                         : exponential(difference, Precision::full);
 }
 
 void AttentionBatch::finish(Value query, Value column, Values sums, Value total) const {

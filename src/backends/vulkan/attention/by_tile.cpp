@@ -3,6 +3,7 @@
 // values.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "backends/vulkan/attention/attention.hpp"
 #include "backends/vulkan/spirv/matrices.hpp"
@@ -10,7 +11,10 @@
 namespace plait::detail::vulkan {
 namespace {
 
-constexpr int64_t tile_queries = 32, tile_keys = 64, members = 4, threads = members * tile_queries;
+#define tile_queries knob("TQ", 32)
+#define members knob("MEM", 4)
+#define threads (members * tile_queries)
+constexpr int64_t tile_keys = 64;
 
 /// Lines in shared memory, in vectors. The padding keeps them out of each other's banks.
 struct Panel {
@@ -64,11 +68,10 @@ class TileAttention : AttentionSizes {
       }
     });
     const Values totals = of_members(total_.get());
-    const Value total = (totals[0] + totals[1]) + (totals[2] + totals[3]);
+    const Value total = std::accumulate(totals.begin() + 1, totals.end(), totals[0]);
     for (int64_t i = 0; i < std::ssize(sums_); i += half_lanes) {
       const Value column = member_ * half_lanes + i * members;
-      Values sums;
-      for (int64_t lane = 0; lane < half_lanes; ++lane) sums.push_back(sums_[i + lane].get());
+      const Values sums = values_of(std::span(sums_).subspan(i, half_lanes));
       shader_.when(same(query, top + shader_.as_index(line_)) & (column < value_width),
                    [&] { batch_.finish(query, shader_.as_index(column), sums, total); });
     }
@@ -102,6 +105,8 @@ class TileAttention : AttentionSizes {
       const Value row = first + shader_.as_index(line), column = shader_.as_index(vector * half_lanes);
       Values& words = vectors.emplace_back(shader_.load_words(
           batch_.address(input, least(row, end - 1), least(column, width - half_lanes)), 4));
+      // Scores past the end are dropped anyway, but a weight of 0 does not cancel every value.
+      if (input != attend::v && width == panel.vectors * half_lanes) continue;
       for (Value& word : words) word = pick((row < end) & (column < width), word, 0);
     }
     return vectors;
@@ -144,7 +149,7 @@ class TileAttention : AttentionSizes {
 
   /// Turns this thread's products into weights, and gives what the earlier sums shrink by.
   Value weigh(Value query, Value first_key, Value end) {
-    constexpr int64_t count = tile_keys / members;
+    const int64_t count = tile_keys / members;
     Values scores;
     Value top = largest_.get();
     for (int64_t i = 0; i < count; i += half_lanes) {
@@ -154,8 +159,8 @@ class TileAttention : AttentionSizes {
       scores = joined(scores,
                       batch_.scores(products, query, first_key + shader_.as_index(member_ * count + i), end));
     }
-    for (const Value score : scores) top = greatest(score, top);
-    for (const Value other : of_members(top)) top = greatest(other, top);
+    for (const Value score : scores) top = larger_number(score, top);
+    for (const Value other : of_members(top)) top = larger_number(other, top);
     const Value shrink = batch_.weight(largest_.get(), top);
     Value total = total_.get() * shrink;
     for (int64_t i = 0; i < count; i += half_lanes) {
@@ -202,3 +207,5 @@ Launch attention_by_tile_launch(const CallStep& step, const StepContext& context
 }
 
 }  // namespace plait::detail::vulkan
+#undef threads
+#undef members

@@ -137,8 +137,7 @@ class Reduction {
   Values fold_members(const Instruction& reduction, const std::vector<Slot>& sums) {
     const int64_t apart = kernel_.columns_are_contiguous ? teams_ : 1;
     const DType type = sums[0].type, bits = unsigned_type(type);
-    Values totals;
-    for (const Slot& sum : sums) totals.push_back(sum.get());
+    Values totals = values_of(sums);
     for (int64_t done = 1; done < members_; done *= 16) {
       if (!shared_.contains(bits))
         shared_.emplace(bits, shader_.array(bits, row_lanes_ * group_threads, true));

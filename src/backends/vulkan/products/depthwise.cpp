@@ -42,10 +42,8 @@ Launch depthwise_launch(const ContractionStep& step, const StepContext& context)
             }
           });
         });
-        Values totals;
-        for (const Slot& sum : sums) totals.push_back(sum.get());
         InstructionWriter(shader, step.epilogue)
-            .write_all({{shader.unraveller(step.epilogue.shape)(run * lanes)}}, lanes, totals);
+            .write_all({{shader.unraveller(step.epilogue.shape)(run * lanes)}}, lanes, values_of(sums));
       });
 }
 

@@ -9,8 +9,8 @@ namespace {
 /// memory.
 class Carrier {
  public:
-  Carrier(Shader& shader, FactorReader reader, Value first, int64_t lines, const Stage& stage)
-      : shader_(shader), reader_(std::move(reader)), pitch_(stage.pitch()) {
+  Carrier(Shader& shader, FactorReader reader, Value first, int64_t lines, const Stage& stage, bool is_whole)
+      : shader_(shader), reader_(std::move(reader)), pitch_(stage.pitch()), is_whole_(is_whole) {
     const bool across = reader_.lies_across();
     const int64_t fast = across ? lines : stage.vectors, slow = across ? stage.vectors : lines;
     const int64_t side = std::min<int64_t>(fast, shader.threads());
@@ -18,14 +18,17 @@ class Carrier {
       (across ? lines_ : pieces_).push_back((shader.thread() & (side - 1)) + i);
     for (int64_t i = 0; i < slow; i += shader.threads() / side)
       (across ? pieces_ : lines_).push_back(shader.thread() / side + i);
-    has_share_ = shader.thread() < fast * slow;
+    has_share_ =
+        fast * slow < shader.threads() ? shader.thread() < fast * slow : shader.constant(1.0, boolean);
+    is_whole_ &= fast * slow >= shader.threads();
     for (const Value line : lines_) offsets_.push_back(reader_.line(first + shader.as_index(line)));
     words_ = shader.zeros(4 * std::ssize(lines_) * std::ssize(pieces_), u32);
   }
 
   void fetch(Value first, int64_t lanes) const {
     for (std::size_t i = 0; i < pieces_.size(); ++i)
-      reader_.fetch(offsets_, first + shader_.as_index(pieces_[i]) * lanes, &words_[4 * i * lines_.size()]);
+      reader_.fetch(offsets_, first + shader_.as_index(pieces_[i]) * lanes, &words_[4 * i * lines_.size()],
+                    is_whole_);
   }
 
   void deliver(SharedVectors memory, int64_t first_line) const {
@@ -45,6 +48,7 @@ class Carrier {
   Shader& shader_;
   FactorReader reader_;
   int64_t pitch_;
+  bool is_whole_;
   Values lines_, pieces_;
   Value has_share_;
   std::vector<FactorReader::Offset> offsets_;
@@ -162,12 +166,16 @@ Values FactorReader::dequantized(Value column, Value k) const {
   return packed(weights, dtype_);
 }
 
-void FactorReader::fetch(const std::vector<Offset>& lines, Value k, const Slot* words) const {
+void FactorReader::fetch(const std::vector<Offset>& lines, Value k, const Slot* words,
+                         bool is_within_depth) const {
   std::vector<Offset> depths = {locate_depth_(k)};
   for (int64_t lane = 1; !has_vectors_ && lane < lanes_of(dtype_); ++lane)
     depths.push_back(locate_depth_(k + lane));
   for (const Offset& line : lines) {
-    if (has_vectors_) {
+    if (has_vectors_ && is_within_depth && image_.empty() && !levels_) {
+      set_words(words,
+                shader_.load_words(Shader::address(origin_, line.distance + depths[0].distance, dtype_), 4));
+    } else if (has_vectors_) {
       set_words(words, Values(4, shader_.constant(0.0, u32)));
       shader_.when(is_inside(line, depths[0], k), [&] {
         set_words(words, levels_
@@ -193,9 +201,29 @@ Coordinates for_each_stage(Shader& shader, const ContractionStep& step, const St
                            SharedVectors memory, const std::function<void()>& multiply) {
   const Coordinates tile = shader.unraveller(stage.tiles(step))(shader.as_index(shader.group()));
   const Value top = tile[1] * stage.rows, left = tile[2] * stage.columns, depth = shader.index(step.depth());
-  const Carrier a(shader, {shader, step, true, tile[0]}, top, stage.rows, stage);
-  const Carrier b(shader, {shader, step, false, tile[0]}, left, stage.columns, stage);
   const int64_t lanes = lanes_of(factor_type(step)), stage_depth = stage.vectors * lanes;
+  const bool is_whole = step.depth() % stage_depth == 0;
+  const Carrier a(shader, {shader, step, true, tile[0]}, top, stage.rows, stage, is_whole);
+  const Carrier b(shader, {shader, step, false, tile[0]}, left, stage.columns, stage, is_whole);
+  const auto fetch = [&](Value first) {
+    a.fetch(first, lanes);
+    b.fetch(first, lanes);
+  };
+  if (knob("LOOP", 1) > 0) {
+    fetch(depth.like(0.0));
+    shader.for_range(0, depth, stage_depth, [&](Value first) {
+      a.deliver(memory, 0);
+      b.deliver(memory, stage.rows);
+      shader.barrier();
+      if (knob("LOOP", 1) == 2)
+        fetch(least(first + stage_depth, depth - stage_depth));
+      else
+        shader.when(first + stage_depth < depth, [&] { fetch(first + stage_depth); });
+      multiply();
+      shader.barrier();
+    });
+    return {tile[0], top, left};
+  }
   shader.for_range(0, depth + stage_depth, stage_depth, [&](Value first) {
     shader.when(first < depth, [&] {
       a.fetch(first, lanes);

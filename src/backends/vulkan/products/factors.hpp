@@ -51,7 +51,7 @@ class FactorReader {
   /// One past the last repeats it.
   Offset line(Value number) const { return locate_line_(least(number, last_line_)); }
   /// Sets four `words` for each of `lines` to the vector from `k` on, with zeros past the depth.
-  void fetch(const std::vector<Offset>& lines, Value k, const Slot* words) const;
+  void fetch(const std::vector<Offset>& lines, Value k, const Slot* words, bool is_within_depth) const;
 
  private:
   void describe_patches(const ContractionStep& step);

@@ -46,10 +46,10 @@ MatrixTiling choose_matrix_tiling(const ContractionStep& step, const Abilities& 
                                     (stage.rows * stage.columns >= 8192 ? knob("CARRY", 2048) : 2048))
     stage.vectors /= 2;
 
-  const int64_t subgroups = std::min<int64_t>(stage.rows * stage.columns >= 8192   ? knob("SUB", 8)
+  const int64_t subgroups = std::min<int64_t>(stage.rows * stage.columns >= 8192   ? knob("SUB", 4)
                                               : stage.rows * stage.columns >= 4096 ? knob("SUBS", 8)
                                                                                    : 8,
-                                              group_threads / abilities.subgroup_threads);
+                                              2 * group_threads / abilities.subgroup_threads);
   tiling.band = abilities.matrix.rows;
   while (tiling.subgroups() < subgroups) {
     const bool may_deepen = 2 * tiling.deep * abilities.matrix.depth <= stage.vectors * half_lanes &&
@@ -149,7 +149,7 @@ class MatrixProduct {
     const int64_t line_runs = tiling_.stage.columns / lanes_, runs = tiling_.down * tiling_.band * line_runs;
     const int64_t chunks =
         std::clamp<int64_t>(runs / shader_.threads(), 1,
-                            lanes_ >= 4 && step_.epilogue.instructions.size() <= 12 ? knob("CHUNKS", 2) : 1);
+                            lanes_ >= 4 && step_.epilogue.instructions.size() <= 12 ? knob("CHUNKS", 4) : 1);
     const Value rows = shader_.index(step_.rows()), columns = shader_.index(step_.columns());
     shader_.for_range(shader_.thread(), runs, chunks * shader_.threads(), [&](Value first) {
       std::vector<Place> places;
@@ -172,7 +172,9 @@ class MatrixProduct {
   MatrixTiling tiling_;
   int64_t lanes_;
   Shader shader_;
-  SharedVectors memory_ = shader_.vectors(std::max(tiling_.stage.size(), tiling_.sums_size()));
+  SharedVectors memory_ =
+      shader_.vectors(std::max(tiling_.stage.size(), tiling_.sums_size()) +
+                      (tiling_.stage.rows * tiling_.stage.columns == 8192 ? knob("PAD", 0) : 0));
   Matrices matrices_{shader_, factor_type(step_), memory_};
   Value across_, down_, deep_;
   std::vector<std::vector<Matrices::Sum>> sums_;

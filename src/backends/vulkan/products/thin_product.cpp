@@ -227,8 +227,7 @@ class ThinProduct {
   Shader shader_;
   DType dtype_ = factor_type(step_);
   /// A thread's. It reads `run_` weights of a column at a time.
-  int64_t rows_ = power_of_two_above(step_.rows()), columns_ = rows_ <= 2 ? knob("COLS", 8) : 4, run_ = 0,
-          team_ = columns_;
+  int64_t rows_ = power_of_two_above(step_.rows()), columns_ = knob("COLS", 4), run_ = 0, team_ = columns_;
   std::optional<LevelReader> levels_;
   std::optional<SharedVectors> made_row_;
   std::vector<Slot> sums_ = shader_.zeros(rows_ * columns_, f32);

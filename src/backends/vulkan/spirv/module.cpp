@@ -40,6 +40,12 @@ void Slot::set(const Term& value) const {
   module->emit(op::store, is_shared ? module->shared_access(operands) : operands);
 }
 
+Values values_of(std::span<const Slot> slots) {
+  Values values;
+  for (const Slot& slot : slots) values.push_back(slot.get());
+  return values;
+}
+
 Id SharedVectors::pointer_to(Value index) const {
   return module->emit_result(op::access_chain, module->pointer_to(storage::group, module->words_type(4)),
                              {pointer, index.id});

@@ -69,6 +69,8 @@ Value is_nan(Value a);
 Value pick(Value condition, const Term& if_true, const Term& if_false);
 inline Value least(const Term& a, const Term& b) { return pick(a < b, a, b); }
 inline Value greatest(const Term& a, const Term& b) { return pick(a > b, a, b); }
+/// Of floats. It passes over NaN.
+Value larger_number(Value a, Value b);
 /// Of 32 bits.
 Value count_ones(Value a);
 
@@ -99,6 +101,8 @@ struct Slot {
   Value get() const;
   void set(const Term& value) const;
 };
+
+Values values_of(std::span<const Slot> slots);
 
 /// A group's array of vectors, which are four `u32` each.
 struct SharedVectors {

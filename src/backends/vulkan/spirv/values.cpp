@@ -69,6 +69,11 @@ Value call(Builtin function, Value a) {
           a.type};
 }
 
+Value larger_number(Value a, Value b) {
+  constexpr int number_max = 80;
+  return {a.module, a.module->extended(number_max, a.module->type_of(a.type), {a.id, b.id}).id, a.type};
+}
+
 Value multiply_add(Value a, const Term& b, const Term& c) {
   constexpr int fma = 50;
   const Id id = a.module->extended(fma, a.module->type_of(a.type), {a.id, b.beside(a).id, c.beside(a).id}).id;
