@@ -11,7 +11,7 @@ Options parse_options(int argc, char** argv) {
   app.option_defaults()->always_capture_default();
   app.add_option("--data", options.data, "The folder of the four IDX files, gzipped or not")
       ->type_name("DIR");
-  app.add_option("--device", options.device, "auto, cpu, cuda, cuda:<number> or reference");
+  app.add_option("--device", options.device, "auto, cpu, cuda, cuda:<number>, vulkan or reference");
   app.add_option("--model", options.model, "A GRU over each image's rows, or an MLP over its pixels")
       ->check(CLI::IsMember({"gru", "mlp"}));
   app.add_option("--epochs", options.epochs, "Passes over the training images")->check(CLI::Range(1, 1000));

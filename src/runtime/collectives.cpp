@@ -9,6 +9,7 @@
 #include "ir/graph_data.hpp"
 #include "ranks/world.hpp"
 #include "runtime/control_flow.hpp"
+#include "runtime/host_relay.hpp"
 
 namespace plait::detail {
 namespace {
@@ -132,9 +133,7 @@ class LoadedWithCollectives final : public LoadedProgram {
     for (int index = 0; index < count; ++index) {
       const Step& step = program.steps[index];
       if (is_collective(step)) {
-        if (processor_.device.name().starts_with("vulkan"))
-          throw step.origin->error("ranks work together on the CPU and on CUDA, but not on Vulkan");
-        if (processor_.device.is_host()) check_size_between_hosts(step);
+        if (!uses_nccl()) check_size_between_hosts(step);
         end_stretch(index);
         ++first;
         numbers[index] = ++started;
@@ -155,11 +154,14 @@ class LoadedWithCollectives final : public LoadedProgram {
 
   std::unique_ptr<Runner> make_runner() const override {
     const bool is_host = processor_.device.is_host();
-    Transport& transport = is_host ? World::get().hosts() : cuda::nccl_transport(processor_.driver());
+    Transport& transport = is_host ? World::get().hosts()
+                                   : (uses_nccl() ? cuda::nccl_transport : host_relay)(processor_.driver());
     return std::make_unique<CollectiveRunner>(pieces_, &transport, is_host);
   }
 
  private:
+  bool uses_nccl() const { return processor_.device.name().starts_with("cuda"); }
+
   const Processor& processor_;
   std::deque<Program> stretches_;
   std::vector<Piece> pieces_;

@@ -40,8 +40,6 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if any(item.get_closest_marker(name) and not config.getoption(name) for name in OPTIONAL):
             return False
-        if item.get_closest_marker("tuned") and "vulkan" in item.callspec.params.values():
-            return False
         return all(mark.args[0] in DEVICES for mark in item.iter_markers("only_on"))
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])

@@ -31,6 +31,8 @@ constexpr auto kernels = std::to_array<HandKernel>({
     {Op::attend, attention_launches},
     {Op::gru_loop, time_loop_launches},
     {Op::gru_loop_gradient, time_loop_launches},
+    {Op::hamming_rows, hamming_launches},
+    {Op::hamming_top_k, top_k_rows_launches},
     {Op::lstm_loop, time_loop_launches},
     {Op::lstm_loop_gradient, time_loop_launches},
     {Op::max_pool, max_pool_launches},
@@ -42,8 +44,8 @@ constexpr auto kernels = std::to_array<HandKernel>({
 });
 
 Launches launches_of(const Gpu& gpu, const Program& program, const Step& step) {
-  const StepContext context = {gpu.facts().abilities, true, program.checks, guarded_buffers(program, step),
-                               step.scratch};
+  const StepContext context = {gpu.facts().abilities,          true,         program.checks,
+                               guarded_buffers(program, step), step.scratch, step.is_open};
   if (const auto* product = std::get_if<ContractionStep>(&step.work))
     return {{contraction_launch(*product, context)}};
   if (const auto* call = std::get_if<CallStep>(&step.work)) {
@@ -122,6 +124,7 @@ class VulkanBackend final : public Backend {
   bool claims(const Call& call) const override {
     if (is_time_loop(call.op()) || is_time_loop_gradient(call.op()))
       return claims_time_loop(call, abilities_);
+    if (call.node().is_one_of({Op::hamming_rows, Op::hamming_top_k})) return claims_hamming(call);
     if (call.node().is(Op::max_pool)) return claims_max_pool(call);
     return call.node().op->kind == OpKind::contract && claims_contraction(call);
   }
@@ -132,6 +135,7 @@ class VulkanBackend final : public Backend {
     if (node.is_one_of({Op::contract, Op::quantized_matmul, Op::convolution}))
       return rewrite_product(call, abilities_, is_weight);
     if (node.is(Op::attention)) return rewrite_attention(call, abilities_);
+    if (node.is(Op::top_k_rows)) return fuse_hamming_top_k(call);
     if (node.is(Op::concat)) return concat_in_memory_order(call);
     if (!node.is(Op::scatter_add) || !is_half(call.dtype(0))) return std::nullopt;
     return apply(Op::scatter_add, {widened(call[0]), call[1], widened(call[2])}, node.attributes).to(call[0]);

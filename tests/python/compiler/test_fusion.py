@@ -56,7 +56,6 @@ def test_the_arena_is_reused(fused_device):
     assert compile_for(fused_device, [x]).specialize().arena_bytes < 12 * 4096 * 256 * 4 / 2
 
 
-@pytest.mark.tuned
 def test_a_search_never_stores_its_distances(fused_device):
     graph = plait.Graph()
     queries, codes = (

@@ -55,6 +55,12 @@ def test_a_process_by_itself_is_one_rank_and_loads_no_mpi():
     assert printed.startswith("rank 0 passed") and "libmpi" not in printed
 
 
+@pytest.mark.only_on("vulkan")
+def test_ranks_on_vulkan_meet_through_their_hosts():
+    assert_passes(job := launch(2, "everything", "vulkan"))
+    assert job.stdout.count("passed") == 2
+
+
 @pytest.mark.only_on("cuda")
 def test_nccl_with_one_rank():
     x = plait.Graph().input("x", "float32", [4])

@@ -8,7 +8,7 @@ using Kind = Instruction::Kind;
 
 int64_t lanes_for(const Kernel& kernel, const StepContext& context, int64_t most) {
   // In a small kernel, lanes only make more to compile.
-  if (!context.is_aligned || element_count(kernel.shape) < 512) return 1;
+  if (!context.is_aligned || element_count(kernel.shape) < (context.is_open ? 1 << 16 : 512)) return 1;
   return std::gcd(std::min(most, preferred_lanes(kernel)), kernel.shape[lane_axis(kernel)]);
 }
 

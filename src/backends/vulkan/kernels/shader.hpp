@@ -34,6 +34,8 @@ struct StepContext {
   std::span<const Check> checks = {};
   std::vector<int> guarded_buffers = {};
   int scratch = -1;
+  /// Whether other lengths will come, so that it should keep to a few variants.
+  bool is_open = false;
 };
 
 inline int64_t knob(const char* name, int64_t usual) {

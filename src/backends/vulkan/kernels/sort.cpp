@@ -1,6 +1,6 @@
 // Top-k by sorting keys and positions with a bitonic network whose comparisons all run one way, so that a row
 // needs no padding. Whatever stays within a block happens in shared memory. For a small `k`, only the best of
-// each block go on to the next round.
+// each block go on to the next round. A search works out its distances as the first round reads them.
 #include <utility>
 
 #include "backends/vulkan/kernels/steps.hpp"
@@ -44,7 +44,7 @@ class RowSort {
   RowSort(const CallStep& step, const StepContext& context) : step_(step), context_(context) {}
 
   Launches launches() {
-    List list = {x_.window.shape[1]};
+    List list = {length_};
     while (list.length > group_records) {
       const int64_t kept = 4 * k_ <= group_records ? k_ : group_records;
       const List next =
@@ -76,12 +76,17 @@ class RowSort {
     return {length, take(key_type_), take(position_type_)};
   }
 
+  Value element(Shader& shader, Value row, Value column, DType dtype) const {
+    return is_search_ ? hamming_distance(shader, step_, row, column)
+                      : Shader::read(shader.start_of(x_), row * shader.index(length_) + column, dtype);
+  }
+
   Record read(Shader& shader, const List& list, Value row, Value column) const {
     const Value at = row * shader.index(list.length) + column;
     if (list.keys >= 0)
       return {Shader::read(shader.word({list.keys, context_.scratch}), at, key_type_),
               Shader::read(shader.word({list.positions, context_.scratch}), at, position_type_)};
-    const Value key = key_of(Shader::read(shader.start_of(x_), at, x_.dtype));
+    const Value key = key_of(element(shader, row, column, dtype_));
     return {step_.attributes.flag("largest") ? key ^ -1 : key, column.to(position_type_)};
   }
 
@@ -94,11 +99,10 @@ class RowSort {
       return;
     }
     const BufferView &values = step_.outputs[0], &indices = step_.outputs[1];
-    const DType bits = unsigned_type(x_.dtype);
-    const Value source = row * shader.index(x_.window.shape[1]) + shader.as_index(record.position);
+    const DType kept = is_search_ ? dtype_ : unsigned_type(dtype_);
     if (values.buffer >= 0)
       shader.write(values.buffer, shader.start_of(values), at,
-                   {Shader::read(shader.start_of(x_), source, bits)}, bits);
+                   {element(shader, row, shader.as_index(record.position), kept)}, kept);
     if (indices.buffer >= 0)
       shader.write(indices.buffer, shader.start_of(indices), at, {record.position.to(i64)}, i64);
   }
@@ -172,9 +176,13 @@ class RowSort {
   const CallStep& step_;
   const StepContext& context_;
   const BufferView& x_ = step_.inputs[0];
-  int64_t rows_ = x_.window.shape[0], k_ = step_.attributes.integer("k"), largest_ = 2 * x_.window.size();
-  DType key_type_ = unsigned_type(held_as(x_.dtype)),
-        position_type_ = x_.window.shape[1] <= largest_narrow_index ? u32 : u64;
+  bool is_search_ = step_.op->id == Op::hamming_top_k;
+  int64_t rows_ = x_.window.shape[0] * (is_search_ ? x_.window.shape[1] : 1),
+          length_ = step_.inputs.back().window.shape[1], k_ = step_.attributes.integer("k");
+  int64_t largest_ = is_search_ ? largest_hamming_index(step_) : 2 * rows_ * length_;
+  DType dtype_ = is_search_ ? step_.attributes.dtype("dtype") : x_.dtype,
+        key_type_ = unsigned_type(held_as(dtype_)),
+        position_type_ = length_ <= largest_narrow_index ? u32 : u64;
   Launches launches_;
 };
 

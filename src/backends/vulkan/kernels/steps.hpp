@@ -18,7 +18,14 @@ int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguou
 
 /// For `f32` and `f64`.
 Launches scatter_add_launches(const CallStep& step, const StepContext& context);
+/// For a "hamming_top_k" too.
 Launches top_k_rows_launches(const CallStep& step, const StepContext& context);
+
+bool claims_hamming(const Call& call);
+Launches hamming_launches(const CallStep& step, const StepContext& context);
+int64_t largest_hamming_index(const CallStep& step);
+/// Between a query, counted over all batches, and one of its batch's codes.
+Value hamming_distance(Shader& shader, const CallStep& step, Value row, Value column);
 
 bool claims_max_pool(const Call& call);
 Launches max_pool_launches(const CallStep& step, const StepContext& context);

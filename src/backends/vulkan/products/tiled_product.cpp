@@ -11,14 +11,15 @@ namespace {
 constexpr int64_t side = 16;
 static_assert(side * side == group_threads);
 
-Stage choose_stage(const ContractionStep& step, const Abilities& abilities) {
+Stage choose_stage(const ContractionStep& step, const StepContext& context) {
   constexpr int64_t groups_to_fill = 128;
   const DType dtype = factor_type(step);
   const auto length_for = [](int64_t length) {
     return std::clamp(power_of_two_above(length), side, 4 * side);
   };
-  Stage stage = {length_for(step.rows()), length_for(step.columns()), side / lanes_of(dtype)};
-  if (stage.size() * vector_bytes > abilities.shared_bytes) stage.rows /= 2;
+  Stage stage = {context.is_open ? 4 * side : length_for(step.rows()), length_for(step.columns()),
+                 side / lanes_of(dtype)};
+  if (stage.size() * vector_bytes > context.abilities.shared_bytes) stage.rows /= 2;
   const int64_t groups = element_count(stage.tiles(step));
   if (dtype != f64 && step.rows() > 4 * side && groups >= 4 * groups_to_fill) stage.rows *= 2;
   if (groups < groups_to_fill / 2)
@@ -31,7 +32,7 @@ Stage choose_stage(const ContractionStep& step, const Abilities& abilities) {
 Launch tiled_product_launch(const ContractionStep& step, const StepContext& context) {
   Shader shader(context, largest_contraction_index(step));
   const DType dtype = factor_type(step);
-  const Stage stage = choose_stage(step, context.abilities);
+  const Stage stage = choose_stage(step, context);
   const int64_t rows = stage.rows / side, columns = stage.columns / side, count = rows * columns;
   const Value y = shader.thread() / side, x = shader.thread() & (side - 1);
   const SharedVectors memory = shader.vectors(stage.size());
