@@ -120,8 +120,7 @@ void join_neighbours(OpenProgram& program, const Target& target) {
   for (std::size_t place = 0; place < steps.size(); ++place) {
     auto* product = std::get_if<OpenContraction>(&steps[place].work);
     if (product == nullptr || steps[place].can_fail || !target.joins_neighbours(*product)) continue;
-    if (!std::getenv("NOPRO") && /*KNOB*/ place > 0 &&
-        is_prologue(steps[place - 1], steps[place], program, uses)) {
+    if (place > 0 && is_prologue(steps[place - 1], steps[place], program, uses)) {
       product->prologue = {*only_kernel(steps[place - 1])};
       summarize(steps[place]);
       steps.erase(steps.begin() + static_cast<std::ptrdiff_t>(--place));

@@ -19,9 +19,8 @@ class RowAttention : AttentionSizes {
       : AttentionSizes(step), step_(step), context_(context) {
     constexpr int64_t groups_to_fill = 256, longest_part = 1 << 15;
     // Joining parts takes a second launch, which two runs do not pay for.
-    const int64_t wanted = keys <= knob("RUNS", 2) * group_threads
-                               ? 1
-                               : std::max<int64_t>(groups_to_fill / (batches * queries), 1);
+    const int64_t wanted =
+        keys <= int64_t{2} * group_threads ? 1 : std::max<int64_t>(groups_to_fill / (batches * queries), 1);
     part_keys_ = std::min(round_up(ceil_div(keys, wanted), group_threads), longest_part);
     parts_ = ceil_div(keys, part_keys_);
     scratch_floats_ = parts_ == 1 ? 0 : batches * queries * parts_ * pitch_;

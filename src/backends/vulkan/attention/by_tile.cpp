@@ -11,10 +11,7 @@
 namespace plait::detail::vulkan {
 namespace {
 
-#define tile_queries knob("TQ", 32)
-#define members knob("MEM", 4)
-#define threads (members * tile_queries)
-constexpr int64_t tile_keys = 64;
+constexpr int64_t tile_queries = 32, tile_keys = 64, members = 4, threads = members * tile_queries;
 
 /// Lines in shared memory, in vectors. The padding keeps them out of each other's banks.
 struct Panel {
@@ -149,7 +146,7 @@ class TileAttention : AttentionSizes {
 
   /// Turns this thread's products into weights, and gives what the earlier sums shrink by.
   Value weigh(Value query, Value first_key, Value end) {
-    const int64_t count = tile_keys / members;
+    constexpr int64_t count = tile_keys / members;
     Values scores;
     Value top = largest_.get();
     for (int64_t i = 0; i < count; i += half_lanes) {
@@ -207,5 +204,3 @@ Launch attention_by_tile_launch(const CallStep& step, const StepContext& context
 }
 
 }  // namespace plait::detail::vulkan
-#undef threads
-#undef members

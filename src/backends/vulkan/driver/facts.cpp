@@ -159,12 +159,6 @@ vk::Handle create_device(const Facts& facts) {
     enable(subgroups);
   }
   if (abilities.has_matrices(bf16)) enable(bfloat16);
-  struct {
-    vk::Header<1000269000> header;
-    unsigned on = 1;
-    const char* extension = "VK_KHR_pipeline_executable_properties";
-  } stats;
-  if (knob("STATS", 0)) enable(stats);  // KNOB
   if (facts.is_portability_subset) extensions.push_back(portability_subset);
 
   vk::Features12 features_1_2 = {{.next = chain}};

@@ -1,6 +1,5 @@
 #include "backends/vulkan/driver/gpu.hpp"
 
-#include <dlfcn.h>  // KNOB
 #include <chrono>
 #include <cstring>
 #include <utility>
@@ -38,30 +37,9 @@ vk::Handle Gpu::pipeline(const Launch& launch) {
   vk::PipelineInfo info = {.stage_flags = launch.uses_matrices ? vk::full_subgroups : 0, .layout = layout_};
   vk::check(api.CreateShaderModule(device_, &shader, nullptr, &info.shader), "read a shader");
   vk::Handle made = nullptr;
-  if (knob("STATS", 0)) info.flags = 0x40;  // KNOB
   const int status = api.CreateComputePipelines(device_, nullptr, 1, &info, nullptr, &made);
   api.DestroyShaderModule(device_, info.shader, nullptr);
   vk::check(status, "compile a shader");
-  if (knob("STATS", 0) && launch.uses_matrices) {
-    struct {
-      vk::Header<1000269003> h;
-      void* p;
-      unsigned i = 0;
-    } which{{}, made};
-    struct S {
-      vk::Header<1000269004> h;
-      char name[256], about[256];
-      int format;
-      std::uint64_t value;
-    } all[32];
-    vk::Count n = 32;
-    ((int (*)(void*, void*, vk::Count*, void*))(
-        (void* (*)(void*, const char*))dlsym(dlopen("libvulkan.so.1", RTLD_NOW), "vkGetDeviceProcAddr"))(
-        device_, "vkGetPipelineExecutableStatisticsKHR"))(device_, &which, &n, all);
-    std::string text = format("groups {} work {}:", launch.groups, launch.group_work);
-    for (unsigned i = 0; i < n; ++i) text += format(" {}={}", (char*)all[i].name, all[i].value);
-    fprintf(stderr, "STAT %s\n", text.c_str());
-  }  // KNOB
   const std::scoped_lock lock(pipelines_mutex_);
   const auto [kept, is_first] = pipelines_.emplace(launch.code, made);
   if (!is_first) api.DestroyPipeline(device_, made, nullptr);
@@ -205,7 +183,7 @@ void Commands::run(std::size_t first, std::size_t count) {
     vk::check(api.QueueSubmit(gpu_.queue_, 1, &submission, fence_), "start work");
   }
   // Waking up takes as long as a small model runs. A software driver needs the processor itself.
-  const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(knob("SPIN", 2000));
+  const auto patience = std::chrono::steady_clock::now() + std::chrono::milliseconds(2);
   while (gpu_.facts_.type != vk::DeviceType::software &&
          api.GetFenceStatus(gpu_.device_, fence_) == vk::not_ready &&
          std::chrono::steady_clock::now() < patience) {

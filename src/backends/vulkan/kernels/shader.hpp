@@ -38,11 +38,6 @@ struct StepContext {
   bool is_open = false;
 };
 
-inline int64_t knob(const char* name, int64_t usual) {
-  const char* v = std::getenv(name);
-  return v ? std::atoll(v) : usual;
-}  // KNOB
-
 using Coordinates = Values;
 
 /// Writes a shader and its parameters together. Sizes, strides and constants are parameters, so a new shape

@@ -209,35 +209,14 @@ Coordinates for_each_stage(Shader& shader, const ContractionStep& step, const St
     a.fetch(first, lanes);
     b.fetch(first, lanes);
   };
-  if (knob("LOOP", 1) > 0) {
-    fetch(depth.like(0.0));
-    shader.for_range(0, depth, stage_depth, [&](Value first) {
-      a.deliver(memory, 0);
-      b.deliver(memory, stage.rows);
-      shader.barrier();
-      if (knob("LOOP", 1) == 2)
-        fetch(least(first + stage_depth, depth - stage_depth));
-      else
-        shader.when(first + stage_depth < depth, [&] { fetch(first + stage_depth); });
-      multiply();
-      shader.barrier();
-    });
-    return {tile[0], top, left};
-  }
-  shader.for_range(0, depth + stage_depth, stage_depth, [&](Value first) {
-    shader.when(first < depth, [&] {
-      a.fetch(first, lanes);
-      b.fetch(first, lanes);
-    });
-    shader.when(first > 0, [&] {
-      multiply();
-      shader.barrier();
-    });
-    shader.when(first < depth, [&] {
-      a.deliver(memory, 0);
-      b.deliver(memory, stage.rows);
-      shader.barrier();
-    });
+  fetch(depth.like(0.0));
+  shader.for_range(0, depth, stage_depth, [&](Value first) {
+    a.deliver(memory, 0);
+    b.deliver(memory, stage.rows);
+    shader.barrier();
+    shader.when(first + stage_depth < depth, [&] { fetch(first + stage_depth); });
+    multiply();
+    shader.barrier();
   });
   return {tile[0], top, left};
 }

@@ -24,32 +24,31 @@ struct MatrixTiling {
   int64_t sums_size() const { return deep * down * band * sum_pitch(); }
 };
 
-/// The largest that leaves a big GPU no idle processors.
-Stage choose_tile(const ContractionStep& step) {
-  const int64_t groups_to_fill = knob("FILL", 64);
-  const int64_t rows = power_of_two_above(step.rows()), columns = power_of_two_above(step.columns());
-  Stage stage = {std::clamp<int64_t>(rows, 16, knob("MAXR", 128)),
-                 std::clamp<int64_t>(columns, 32, step.depth() <= knob("SHALLOW", 0) ? 64 : 128), 0};
-  while (element_count(stage.tiles(step)) < groups_to_fill &&
-         std::max(stage.rows, stage.columns) > knob("LEAST", 32))
+/// The largest that leaves a big GPU few idle processors.
+Stage choose_tile(const ContractionStep& step, int64_t room) {
+  constexpr int64_t groups_to_fill = 64, most_carried = 8 * group_threads;
+  // This is as much as the registers hold. Only lines that lie along memory can come in such a number.
+  const Stage widest = {128, 192, 8};
+  if (!std::getenv("NARROW") && /*KNOB*/ !step.form && !step.packing && step.b.depth.strides.back() == 1 &&
+      step.columns() % widest.columns == 0 && widest.size() <= room && step.rows() >= widest.rows &&
+      step.depth() >= 256 && element_count(widest.tiles(step)) >= 2 * groups_to_fill)
+    return widest;
+
+  Stage stage = {std::clamp<int64_t>(power_of_two_above(step.rows()), 16, 128),
+                 std::clamp<int64_t>(power_of_two_above(step.columns()), 32, 128),
+                 std::clamp<int64_t>(power_of_two_above(ceil_div(step.depth(), half_lanes)), 4, 32)};
+  while (element_count(stage.tiles(step)) < groups_to_fill && std::max(stage.rows, stage.columns) > 32)
     (stage.columns >= stage.rows ? stage.columns : stage.rows) /= 2;
+  while (stage.size() > room || (stage.rows + stage.columns) * stage.vectors > most_carried)
+    stage.vectors /= 2;
   return stage;
 }
 
 MatrixTiling choose_matrix_tiling(const ContractionStep& step, const Abilities& abilities) {
-  MatrixTiling tiling = {choose_tile(step)};
-  Stage& stage = tiling.stage;
   const int64_t room = abilities.shared_bytes / vector_bytes;
-  // A thread carries up to eight vectors of a stage.
-  stage.vectors = std::clamp<int64_t>(power_of_two_above(ceil_div(step.depth(), half_lanes)), 4, 32);
-  while (stage.size() > room || (stage.rows + stage.columns) * stage.vectors >
-                                    (stage.rows * stage.columns >= 8192 ? knob("CARRY", 2048) : 2048))
-    stage.vectors /= 2;
-
-  const int64_t subgroups = std::min<int64_t>(stage.rows * stage.columns >= 8192   ? knob("SUB", 4)
-                                              : stage.rows * stage.columns >= 4096 ? knob("SUBS", 8)
-                                                                                   : 8,
-                                              2 * group_threads / abilities.subgroup_threads);
+  MatrixTiling tiling = {choose_tile(step, room)};
+  const Stage& stage = tiling.stage;
+  const int64_t subgroups = std::min<int64_t>(8, group_threads / abilities.subgroup_threads);
   tiling.band = abilities.matrix.rows;
   while (tiling.subgroups() < subgroups) {
     const bool may_deepen = 2 * tiling.deep * abilities.matrix.depth <= stage.vectors * half_lanes &&
@@ -63,8 +62,9 @@ MatrixTiling choose_matrix_tiling(const ContractionStep& step, const Abilities& 
       break;
     }
   }
+  constexpr int64_t least_sums_room = 2400;
   while (tiling.band < tiling.own_rows() &&
-         2 * tiling.sums_size() <= std::min(room, std::max<int64_t>(stage.size(), knob("SUMS", 2400))))
+         2 * tiling.sums_size() <= std::min(room, std::max<int64_t>(stage.size(), least_sums_room)))
     tiling.band *= 2;
   return tiling;
 }
@@ -146,23 +146,32 @@ class MatrixProduct {
   }
 
   void finish_band(const Coordinates& corner, Value first_row) {
-    const int64_t line_runs = tiling_.stage.columns / lanes_, runs = tiling_.down * tiling_.band * line_runs;
-    const int64_t chunks =
-        std::clamp<int64_t>(runs / shader_.threads(), 1,
-                            lanes_ >= 4 && step_.epilogue.instructions.size() <= 12 ? knob("CHUNKS", 4) : 1);
+    const int64_t line_runs = tiling_.stage.columns / lanes_, runs = tiling_.down * tiling_.band * line_runs,
+                  threads = shader_.threads();
+    // A short epilogue mostly waits for its loads, so it starts several at once.
+    int64_t chunks = lanes_ >= 4 && step_.epilogue.instructions.size() <= 12 ? 4 : 1;
+    while (chunks > 1 && runs % (chunks * threads) != 0) --chunks;
     const Value rows = shader_.index(step_.rows()), columns = shader_.index(step_.columns());
-    shader_.for_range(shader_.thread(), runs, chunks * shader_.threads(), [&](Value first) {
+    shader_.for_range(shader_.thread(), runs, chunks * threads, [&](Value first) {
       std::vector<Place> places;
       Values sums;
-      const Value own = (first & (line_runs - 1)) * lanes_, column = corner[2] + shader_.as_index(own);
+      const Value first_line = (first.as(u32) / line_runs).as(i32),
+                  first_run = first - first_line * line_runs;
       for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-        const Value line = first / line_runs + chunk * shader_.threads() / line_runs;
+        Value line = first_line + chunk * threads / line_runs, run = first_run;
+        if (const int64_t further = chunk * threads % line_runs; further != 0) {
+          const Value wraps = run + further >= line_runs;
+          line = line + wraps.to(i32);
+          run = run + pick(wraps, run.like(further - line_runs), further);
+        }
         const Value row = corner[1] + shader_.as_index(line / tiling_.band * tiling_.own_rows() + first_row +
                                                        (line & (tiling_.band - 1)));
+        const Value column = corner[2] + shader_.as_index(run * lanes_);
         places.push_back({{corner[0], least(row, rows - 1), column}, row < rows});
-        sums = joined(sums, totals(line, own));
+        sums = joined(sums, totals(line, run * lanes_));
       }
-      shader_.when(*places[0].stores & (column < columns),
+      // The chunks differ in their columns only where the tiles are whole.
+      shader_.when(*places[0].stores & (places[0].at[2] < columns),
                    [&] { InstructionWriter(shader_, step_.epilogue).write_all(places, lanes_, sums); });
     });
   }
@@ -172,9 +181,7 @@ class MatrixProduct {
   MatrixTiling tiling_;
   int64_t lanes_;
   Shader shader_;
-  SharedVectors memory_ =
-      shader_.vectors(std::max(tiling_.stage.size(), tiling_.sums_size()) +
-                      (tiling_.stage.rows * tiling_.stage.columns == 8192 ? knob("PAD", 0) : 0));
+  SharedVectors memory_ = shader_.vectors(std::max(tiling_.stage.size(), tiling_.sums_size()));
   Matrices matrices_{shader_, factor_type(step_), memory_};
   Value across_, down_, deep_;
   std::vector<std::vector<Matrices::Sum>> sums_;

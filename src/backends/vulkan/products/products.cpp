@@ -77,8 +77,7 @@ bool joins_neighbours(const OpenContraction& step, const Abilities& abilities) {
   const std::optional<ContractionStep> fixed = as_fixed(step);
   // A prologue's row lies in shared memory as padded `f32`, beside the sums. Results pass through there in 32
   // bits.
-  return knob("JOIN", 1) && fixed && is_thin(*fixed, abilities) &&
-         bytes_in(step.epilogue.instructions.back().dtype) <= 4 &&
+  return fixed && is_thin(*fixed, abilities) && bytes_in(step.epilogue.instructions.back().dtype) <= 4 &&
          5 * fixed->depth() + (12 << 10) <= abilities.shared_bytes;
 }
 

@@ -26,7 +26,7 @@ class ThinProduct {
     if (step.packing) levels_.emplace(shader_, step);
     run_ = levels_ ? levels_->run() : lanes_of(dtype_);
     // Larger teams make more groups, but each member then has less to do between two barriers.
-    const int64_t groups_to_fill = knob("THIN", 256), longest_loop = 64;
+    constexpr int64_t groups_to_fill = 256, longest_loop = 64;
     const int64_t vectors = ceil_div(step.depth(), run_),
                   widest = std::min<int64_t>(group_threads, power_of_two_above(vectors));
     while (team_ < widest && (team_ < 16 || groups() < groups_to_fill || vectors > longest_loop * team_))
@@ -111,7 +111,6 @@ class ThinProduct {
     shader_.for_range(first, depth, team_ * run_, [&](Value k) {
       std::vector<Values> words(columns_);
       for (std::size_t i = 0; i < fetched.size(); ++i) words[i / 4].push_back(fetched[i].get());
-      if (knob("AHEAD", 0)) fetch(k + team_ * run_);
       if (levels_) {
         accumulate_levels(rows, columns, words, k, depth);
       } else {
@@ -119,7 +118,7 @@ class ThinProduct {
         for (int64_t column = 0; column < columns_; ++column)
           accumulate(column, x, unpacked(words[column], dtype_), {});
       }
-      if (!knob("AHEAD", 0)) fetch(k + team_ * run_);
+      fetch(k + team_ * run_);
     });
   }
 
@@ -227,7 +226,7 @@ class ThinProduct {
   Shader shader_;
   DType dtype_ = factor_type(step_);
   /// A thread's. It reads `run_` weights of a column at a time.
-  int64_t rows_ = power_of_two_above(step_.rows()), columns_ = knob("COLS", 4), run_ = 0, team_ = columns_;
+  int64_t rows_ = power_of_two_above(step_.rows()), columns_ = 4, run_ = 0, team_ = columns_;
   std::optional<LevelReader> levels_;
   std::optional<SharedVectors> made_row_;
   std::vector<Slot> sums_ = shader_.zeros(rows_ * columns_, f32);
