@@ -30,7 +30,13 @@ MODES = {
     ],
     "cuda": [("plait", "run"), ("baseline", "run"), ("torch_compile", "compiled")],
 }
-CACHES = ("PLAIT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+CACHES = (
+    "PLAIT_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "CUDA_CACHE_PATH",
+    "__GL_SHADER_DISK_CACHE_PATH",
+)
 # Loads the model, and gives a function that runs it.
 Loader = Callable[[], Callable[[], list[Any]]]
 

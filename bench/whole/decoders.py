@@ -1,6 +1,5 @@
 """Decoders of Llama's shape in `bf16`, with random weights. Plait's is written with plain builders."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -97,7 +96,9 @@ def in_plait(model: Decoder, data: dict[str, Any], device: str, is_quantized: bo
             return plait.dequantize(plait.unpack_4bit(constant(packed)), constant(scales), block_size=BLOCK)
 
         ids, start = graph.input("ids", "int64", data["ids"].shape), graph.input("start", "int64", [])
-        turns = [plait.gather(constant(x), start + graph.iota([model.length])) for x in data["turns"]]
+        cosines, sines = (
+            plait.gather(constant(x), start + graph.iota([model.length])) for x in data["turns"]
+        )
         x = plait.gather(table := matrix(data["table"]), ids)
 
         def heads(x: Any, weight: Any) -> Any:
@@ -114,7 +115,10 @@ def in_plait(model: Decoder, data: dict[str, Any], device: str, is_quantized: bo
 
         for layer in data["layers"]:
             normal = plait.rms_norm(x, scale=constant(layer["first_norm"]))
-            q, k = (plait.rotary_embedding(heads(normal, layer[name]), *turns) for name in ("query", "key"))
+            q, k = (
+                plait.rotary_embedding(heads(normal, layer[name]), cosines, sines)
+                for name in ("query", "key")
+            )
             k, v = remembered(layer["keys"], k), remembered(layer["values"], heads(normal, layer["value"]))
             offset = start if model.length == 1 else None
             mixed = plait.scaled_dot_product_attention(q, k, v, causal=True, query_offset=offset)
@@ -137,7 +141,7 @@ def in_f32(model: Decoder, data: dict[str, Any]) -> Side:
     return Side(call, call().cpu().numpy(), 0)
 
 
-def torch_call(model: Decoder, data: dict[str, Any], dtype: Any, prepare: Any) -> Callable[[], Any]:
+def torch_call(model: Decoder, data: dict[str, Any], dtype: Any, prepare: Any) -> Any:
     """With joined projections, and a position that is known when it compiles."""
     cosines, sines = (x[model.start : model.start + model.length] for x in data["turns"])
     end, table = model.start + model.length, dequantized(data["table"]).to(dtype)

@@ -57,21 +57,20 @@ def decoding(title: str, target: str, model: Decoder, device: str = "cuda") -> R
 
 def training_step(title: str, name: str) -> Row:
     def sides() -> Sides:
-        data = drawn(training.draw, name)
-        return partial(training.in_plait, *data, "cuda"), partial(training.in_torch, *data)
+        module, x, labels = drawn(training.draw, name)
+        return partial(training.in_plait, module, x, labels, "cuda"), partial(
+            training.in_torch, module, x, labels
+        )
 
     return Row(title, sides, "1.1x", tolerance=0.01)
 
 
 def inference(name: str, batch: int, device: str = "cuda") -> Row:
     def sides() -> Sides:
-        data = drawn(networks.draw, NETWORKS[name], batch)
-        peer = (
-            partial(networks.in_torch, *data)
-            if device == "cuda"
-            else partial(networks.in_plait, *data, "cuda")
-        )
-        return partial(networks.in_plait, *data, device), peer
+        module, x = drawn(networks.draw, NETWORKS[name], batch)
+        ours = partial(networks.in_plait, module, x)
+        peer = partial(networks.in_torch, module, x) if device == "cuda" else partial(ours, "cuda")
+        return partial(ours, device), peer
 
     title = f"{name}, {'x'.join(map(str, (batch, *NETWORKS[name].shape[1:])))}"
     return Row(title, sides) if device == "cuda" else Row(f"Vulkan: {title}", sides, "0.4x", "Plait on CUDA")

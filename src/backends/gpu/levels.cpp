@@ -50,7 +50,7 @@ Tensor parameter_words(std::vector<Tensor> planes, int64_t block_size, int64_t d
 }  // namespace
 
 LevelFormat LevelFormat::of(const Attributes& attributes) {
-  const Ints numbers = attributes.ints("format");
+  const Ints& numbers = attributes.ints("format");
   return {static_cast<DType>(numbers[0]), numbers[1],      numbers[2],
           static_cast<DType>(numbers[3]), numbers[4] != 0, numbers[5]};
 }
