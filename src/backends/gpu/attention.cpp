@@ -1,6 +1,7 @@
 #include "backends/gpu/attention.hpp"
 
 #include "backends/shared/operands.hpp"
+#include "core/process/made_once.hpp"
 
 namespace plait::detail::gpu {
 
@@ -23,17 +24,18 @@ TensorType result_like(const Call& call, int input, const Length& width) {
 }
 
 const OpDef& attend_operation() {
-  static const auto& op = *new OpDef{
-      .id = Op::attend,
-      .kind = OpKind::kernel,
-      .optional_from = 3,
-      .takes_strides = true,
-      .has_optional_results = true,
-      .infer = [](const Call& call) {
-        return Types{result_like(call, 0, call.lengths(2).back()),
-                     TensorType{f32, joined(Lengths{2}, part(call.lengths(0), 0, call.type(0).rank() - 1))}};
-      }};
-  return op;
+  return made_once([] {
+    return OpDef{.id = Op::attend,
+                 .kind = OpKind::kernel,
+                 .optional_from = 3,
+                 .takes_strides = true,
+                 .has_optional_results = true,
+                 .infer = [](const Call& call) {
+                   return Types{result_like(call, 0, call.lengths(2).back()),
+                                TensorType{f32, joined(Lengths{2},
+                                                       part(call.lengths(0), 0, call.type(0).rank() - 1))}};
+                 }};
+  });
 }
 
 Window result_window(const Shape& shape, bool heads_inside) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/shared/operands.hpp"
+#include "core/process/made_once.hpp"
 
 namespace plait::detail::gpu {
 namespace {
@@ -23,14 +24,16 @@ Types infer_convolution(const Call& call) {
 }
 
 const OpDef& operation_for(Unknown unknown) {
-  static const auto& operations = *new std::array<OpDef, 3>{
-      {{.id = Op::convolve, .kind = OpKind::contract, .infer = infer_convolution<&OpenConvolution::output>},
-       {.id = Op::convolve_to_image,
-        .kind = OpKind::kernel,
-        .infer = infer_convolution<&OpenConvolution::image>},
-       {.id = Op::convolve_to_filter,
-        .kind = OpKind::kernel,
-        .infer = infer_convolution<&OpenConvolution::filter>}}};
+  const auto& operations = made_once([] {
+    return std::array<OpDef, 3>{
+        {{.id = Op::convolve, .kind = OpKind::contract, .infer = infer_convolution<&OpenConvolution::output>},
+         {.id = Op::convolve_to_image,
+          .kind = OpKind::kernel,
+          .infer = infer_convolution<&OpenConvolution::image>},
+         {.id = Op::convolve_to_filter,
+          .kind = OpKind::kernel,
+          .infer = infer_convolution<&OpenConvolution::filter>}}};
+  });
   return operations.at(static_cast<std::size_t>(unknown));
 }
 
