@@ -36,7 +36,6 @@ def scaled(shape, dtype, seed=1):
         pytest.param(49, 4104, 520, "float16", id="a cluster"),
         pytest.param(9001, 64, 512, "float16", id="one stage"),
         pytest.param(9001, 456, 648, "bfloat16", id="many tiles"),
-        pytest.param(4100, 264, 768, "float16", id="the widest tiles"),
         pytest.param(20_000, 136, 24, "float16", id="few columns"),
     ],
 )

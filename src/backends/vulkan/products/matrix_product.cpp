@@ -27,13 +27,6 @@ struct MatrixTiling {
 /// The largest that leaves a big GPU few idle processors.
 Stage choose_tile(const ContractionStep& step, int64_t room) {
   constexpr int64_t groups_to_fill = 64, most_carried = 8 * group_threads;
-  // This is as much as the registers hold. Only lines that lie along memory can come in such a number.
-  const Stage widest = {128, 192, 8};
-  if (!std::getenv("NARROW") && /*KNOB*/ !step.form && !step.packing && step.b.depth.strides.back() == 1 &&
-      step.columns() % widest.columns == 0 && widest.size() <= room && step.rows() >= widest.rows &&
-      step.depth() >= 256 && element_count(widest.tiles(step)) >= 2 * groups_to_fill)
-    return widest;
-
   Stage stage = {std::clamp<int64_t>(power_of_two_above(step.rows()), 16, 128),
                  std::clamp<int64_t>(power_of_two_above(step.columns()), 32, 128),
                  std::clamp<int64_t>(power_of_two_above(ceil_div(step.depth(), half_lanes)), 4, 32)};
@@ -149,29 +142,21 @@ class MatrixProduct {
     const int64_t line_runs = tiling_.stage.columns / lanes_, runs = tiling_.down * tiling_.band * line_runs,
                   threads = shader_.threads();
     // A short epilogue mostly waits for its loads, so it starts several at once.
-    int64_t chunks = lanes_ >= 4 && step_.epilogue.instructions.size() <= 12 ? 4 : 1;
-    while (chunks > 1 && runs % (chunks * threads) != 0) --chunks;
+    const bool is_short = lanes_ >= 4 && step_.epilogue.instructions.size() <= 12 && threads >= line_runs;
+    const int64_t chunks = std::clamp<int64_t>(runs / threads, 1, is_short ? 4 : 1);
     const Value rows = shader_.index(step_.rows()), columns = shader_.index(step_.columns());
     shader_.for_range(shader_.thread(), runs, chunks * threads, [&](Value first) {
       std::vector<Place> places;
       Values sums;
-      const Value first_line = (first.as(u32) / line_runs).as(i32),
-                  first_run = first - first_line * line_runs;
+      const Value own = (first & (line_runs - 1)) * lanes_, column = corner[2] + shader_.as_index(own);
       for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-        Value line = first_line + chunk * threads / line_runs, run = first_run;
-        if (const int64_t further = chunk * threads % line_runs; further != 0) {
-          const Value wraps = run + further >= line_runs;
-          line = line + wraps.to(i32);
-          run = run + pick(wraps, run.like(further - line_runs), further);
-        }
+        const Value line = first / line_runs + chunk * threads / line_runs;
         const Value row = corner[1] + shader_.as_index(line / tiling_.band * tiling_.own_rows() + first_row +
                                                        (line & (tiling_.band - 1)));
-        const Value column = corner[2] + shader_.as_index(run * lanes_);
         places.push_back({{corner[0], least(row, rows - 1), column}, row < rows});
-        sums = joined(sums, totals(line, run * lanes_));
+        sums = joined(sums, totals(line, own));
       }
-      // The chunks differ in their columns only where the tiles are whole.
-      shader_.when(*places[0].stores & (places[0].at[2] < columns),
+      shader_.when(*places[0].stores & (column < columns),
                    [&] { InstructionWriter(shader_, step_.epilogue).write_all(places, lanes_, sums); });
     });
   }
