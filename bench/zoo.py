@@ -98,3 +98,15 @@ def export(name: str, example: Any, path: Path) -> None:
     torch.manual_seed(0)
     model, x = ready_model(NETWORKS[name]), torch.from_numpy(example)
     torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=False, opset_version=17)
+
+
+def export_as_typed(module: Any, x: Any, file: Any) -> None:
+    """The exporter gives fused attention an f32 mask, and would then promote all that follows it to f32."""
+    import torch
+
+    choose_attention = getattr(module.model, "set_attn_implementation", lambda name: None)
+    usual = getattr(getattr(module.model, "config", None), "_attn_implementation", None)
+    choose_attention("eager")
+    with torch.no_grad():
+        torch.onnx.export(module, (x,), file, input_names=["x"], dynamo=False, opset_version=17)
+    choose_attention(usual)

@@ -20,15 +20,7 @@ def draw(network: zoo.Network, batch: int) -> tuple[Any, Any]:
 
 
 def in_plait(module: Any, x: Any, device: str) -> Side:
-    # The exporter gives fused attention an f32 mask, and then promotes all that follows it to f32.
-    choose_attention = getattr(module.model, "set_attn_implementation", lambda name: None)
-    usual = getattr(getattr(module.model, "config", None), "_attn_implementation", None)
-    choose_attention("eager")
-    with torch.no_grad():
-        torch.onnx.export(
-            module, (x,), file := io.BytesIO(), input_names=["x"], dynamo=False, opset_version=17
-        )
-    choose_attention(usual)
+    zoo.export_as_typed(module, x, file := io.BytesIO())
     return plait_side(lambda: (plait.onnx.load(file.getvalue()).outputs[0], []), {"x": x}, device)
 
 

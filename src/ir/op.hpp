@@ -60,7 +60,7 @@
   X(placeholder) X(reduce_scatter) X(repeat) X(sharded_top_k) \
   /* The CPU back end's own */ \
   X(attention_backward) X(depthwise_stencil) X(filter_gradient) X(integer_winograd) X(pack_weights) \
-  /* The CUDA back end's own */ \
+  /* The GPU back ends' own */ \
   X(attend) X(attend_backward) X(convolve) X(convolve_to_filter) X(convolve_to_image) \
   X(expand_levels) X(winograd_gather) X(winograd_spread)
 // clang-format on

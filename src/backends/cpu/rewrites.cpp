@@ -3,6 +3,7 @@
 #include "backends/cpu/convolution/convolution.hpp"
 #include "backends/cpu/fused/tile.hpp"
 #include "backends/cpu/matmul/gemm.hpp"
+#include "backends/cpu/narrow/excess_precision.hpp"
 #include "backends/cpu/narrow/narrow_rewrites.hpp"
 #include "backends/cpu/support/machine.hpp"
 #include "backends/shared/operands.hpp"
@@ -38,18 +39,6 @@ bool is_dot_products(const Call& call) {
 bool is_pooling(const Node& node) { return node.is(Op::max_pool) || node.is(Op::max_pool_gradient); }
 bool is_recurrent(const Node& node) {
   return is_time_loop(node.op->id) || is_time_loop_gradient(node.op->id);
-}
-
-/// The same operation on `f32` or 32-bit integers, for the kernels that have no narrow form.
-Tensors in_wider_type(const Call& call, DType wide) {
-  const DType narrow = call.dtype(0);
-  std::vector<Tensor> operands = call.operands();
-  for (Tensor& operand : operands) {
-    if (operand.is_defined() && operand.dtype() == narrow) operand = operand.to(wide);
-  }
-  Tensors results = apply_all(call.op(), operands, call.node().attributes);
-  for (int i = 0; Tensor & result : results) result = result.to(call.result_type(i++).dtype);
-  return results;
 }
 
 /// A single panel is only as wide as it needs to be.
@@ -286,6 +275,7 @@ bool suits_matrix_kernel(const Call& call) {
 std::optional<Tensors> suit_to_kernels(const Call& call,
                                        const std::function<bool(const Tensor&)>& is_weight) {
   const Node& node = call.node();
+  if (std::optional<Tensors> wider = without_rounding(call, is_weight)) return wider;
   if (std::optional<Tensors> fused = fuse_hamming_top_k(call)) return fused;
   if (std::optional<Tensors> sliding = rewrite_sliding(call, is_weight)) return sliding;
   if (is_recurrent(node) && packs_too_much(call) && is_weight(call[1])) return node.op->decompose(call);
@@ -305,7 +295,7 @@ std::optional<Tensors> suit_to_kernels(const Call& call,
   const bool has_f32_kernel = node.is_one_of({Op::contract, Op::convolution, Op::convolution_gradient,
                                               Op::average_pool_2d, Op::attention, Op::scatter_add}) ||
                               is_pooling(node) || is_recurrent(node);
-  if (has_f32_kernel && is_half(call.dtype(0))) return in_wider_type(call, f32);
+  if (has_f32_kernel && is_half(call.dtype(0)) && !call->has("packed_width")) return in_wider_type(call, f32);
   if (node.is(Op::attention)) {
     const std::optional<Tensors> on_halves = attention_to_halves(call);
     return on_halves ? on_halves : attention_with_joined_heads(call);

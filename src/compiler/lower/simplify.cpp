@@ -126,7 +126,7 @@ Rewritten hoist_narrowing(const Call& call) {
   const Tensor whole = call_of(call[0])[0];
   if (node_of(whole).op->kind != OpKind::elementwise || count_in(whole) > 4 * call.count(0))
     return std::nullopt;
-  return view(whole.to(call.result_type().dtype), window_of(node_of(call[0])));
+  return view(with_same_operation(call, {whole}), window_of(node_of(call[0])));
 }
 
 Rewritten simplify_elementwise(const Call& call) {

@@ -444,3 +444,47 @@ def test_attention_on_heads_that_are_split_from_one_projection(tokens, heads, si
     expected = weights / weights.sum(-1, keepdims=True) @ v
     assert_close(apart, expected, slack=4, scale=1)
     assert_close(joined, expected.swapaxes(1, 2).reshape(2, tokens, -1) + 1, slack=4, scale=1)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 700, 130), (5, 34, 2000), (77, 330, 203), (40, 257, 300)]
+)
+def test_16_bit_weights_of_every_shape(rows, depth, columns, dtype):
+    rng = np.random.default_rng(0)
+    x, weight = (rng.integers(-9, 10, shape).astype(dtype) for shape in ((rows, depth + 3), (depth, columns)))
+    (result,) = evaluate_alone_and_shared(lambda a: a[:, 3:] @ a.graph.constant(weight), [x])
+    np.testing.assert_array_equal(result, (x[:, 3:].astype("f8") @ weight.astype("f8")).astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_layers_round_only_at_the_end(dtype):
+    x, weight = random((1, 16, 12, 12), dtype), (random((16, 16, 1, 1), seed=1) / 4).astype(dtype)
+
+    def build(a):
+        for _ in range(3):
+            y = plait.convolution(a, a.graph.constant(weight))
+            a = (y.to("float32") * 0.3 + 0.5).clamp(0, 1).to(y) * y + a
+        return a
+
+    exact = x.astype("f8")
+    for _ in range(3):
+        y = np.einsum("oi,nihw->nohw", weight[:, :, 0, 0].astype("f8"), exact)
+        exact += np.clip(0.3 * y + 0.5, 0, 1) * y
+    assert_close(*evaluate_alone_and_shared(build, [x]), exact)
+    assert plait.compile(trace(build, [x])[0]).specialize().text.count("f16 = cast") == 1
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_casts_and_comparisons_see_a_rounded_product(dtype):
+    def build(a, b):
+        y = a @ b + 1
+        return [y, y.to("float32"), y.floor(), y == y.max(-1, True), y.to("float32").to(y).to("float32")]
+
+    y, wide, floor, is_largest, twice = evaluate_alone_and_shared(
+        build, [9 * random((50, 60), dtype), random((60, 70), dtype, 1)]
+    )
+    for result in wide, twice:
+        np.testing.assert_array_equal(result, y.astype("f4"))
+    np.testing.assert_array_equal(floor, np.floor(y))
+    np.testing.assert_array_equal(is_largest, y == y.max(-1, keepdims=True))

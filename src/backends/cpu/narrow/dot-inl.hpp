@@ -80,6 +80,16 @@ WordVector add_widened(WordVector sum, WordVector shorts);
 WordVector signed_short_sums(WordVector a, WordVector b);
 #endif
 
+/// Adds the products of two `bf16` to each lane's `f32`.
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+HWY_INLINE WordVector add_bf16_pairs(WordVector sum, WordVector a, WordVector b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  return sum;
+}
+#else
+WordVector add_bf16_pairs(WordVector sum, WordVector a, WordVector b);
+#endif
+
 template <bool is_native>
 HWY_INLINE WordVector add_quads(WordVector sum, WordVector a, WordVector b) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2

@@ -18,7 +18,7 @@ namespace {
 constexpr int row_vectors = vector_registers / 8;
 constexpr int64_t width = int64_t{row_vectors} * lanes, row_bytes = 4 * width;
 
-enum class Step : std::uint8_t { pairs, byte_pairs, quads, double_quads, native_quads, matrices };
+enum class Step : std::uint8_t { pairs, byte_pairs, quads, double_quads, native_quads, matrices, bf16_pairs };
 
 /// Sums in 16 bits need registers too, which with 16 of those costs rows.
 constexpr int rows_for(Step step) {
@@ -97,6 +97,8 @@ HWY_FLATTEN void multiply_words(const IntegerProduct& product, const IntegerTile
           WordVector& sum = sums[i * vectors + j];
           if constexpr (step == Step::double_quads)
             sum = add_widened(sum, add_short_sums(short_sums(x, weights[j]), second, weights[vectors + j]));
+          else if constexpr (step == Step::bf16_pairs)
+            sum = add_bf16_pairs(sum, x, weights[j]);
           else
             sum = step == Step::pairs ? add_pairs(sum, x, weights[j])
                                       : add_quads < step == Step::native_quads > (sum, x, weights[j]);
@@ -199,6 +201,17 @@ IntegerGemm make_integer_gemm() {
 #if HWY_ARCH_ARM_A64
   if (dot_instruction() == DotInstruction::matrices)
     return {input, 8, 6, 12, multiply_integers<Step::matrices>};
+#endif
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  if (has_fast_bf16())
+    return {input,
+            4,
+            6,
+            8,
+            multiply_integers<Step::native_quads>,
+            nullptr,
+            nullptr,
+            multiply_integers<Step::bf16_pairs>};
 #endif
   if constexpr (may_have_dot) {
     if (dot_instruction() != DotInstruction::none)

@@ -5,7 +5,7 @@
 
 #include "plait/dtype.hpp"
 
-// The inner loops of exact products of integers.
+// The inner loops of exact products of integers, and of those of `bf16` that work in the same way.
 namespace plait::detail::cpu {
 
 using std::int64_t;
@@ -38,6 +38,8 @@ struct IntegerGemm {
   /// These read `a` as `i16`. They are null unless `multiply_bytes` can saturate, and so is not far ahead.
   void (*multiply_byte_pairs)(const IntegerProduct& product);
   void (*multiply_shorts)(const IntegerProduct& product);
+  /// Its sums are the bits of `f32`. Null unless `has_fast_bf16`.
+  void (*multiply_bf16)(const IntegerProduct& product);
 };
 
 const IntegerGemm& integer_gemm();

@@ -76,33 +76,36 @@ class NarrowProductTask : public Task {
   std::size_t sums_ = 0, epilogue_scratch_ = 0;
 };
 
-/// Bytes times bytes. The left operand is read in place.
-class ExactProductTask final : public NarrowProductTask {
+/// Bytes times bytes, or `bf16` times `bf16`. The left operand is read in place.
+class WordProductTask final : public NarrowProductTask {
  public:
-  ExactProductTask(const ContractionStep& step, int threads) : NarrowProductTask(step) {
+  WordProductTask(const ContractionStep& step, int threads) : NarrowProductTask(step) {
     Window words = step.a.depth;
-    words.shape.back() /= 4;
-    words.strides.back() = 4;
+    words.strides.back() = traits_of(layout_.format).per_word();
+    words.shape.back() /= words.strides.back();
     step_offsets_ = offsets_of(words);
     for (Offsets* offsets : {&row_offsets_, &step_offsets_}) {
       for (int64_t& offset : *offsets) offset *= element_bytes_;
     }
     choose_blocks(threads, gemm_.strip_rows,
                   element_bytes_ * std::min(layout_.depth, std::max<int64_t>(step.a.free.strides.back(), 1)),
-                  gemm_.products_per_cycle);
+                  is_bf16_ ? 4 : gemm_.products_per_cycle);
   }
 
  private:
   void multiply(const Frame& frame, int /*thread*/, int64_t /*first_row*/, const Block& tile,
                 const std::uint32_t* panels, float* sums) const override {
-    (element_bytes_ == 1 ? gemm_.multiply_bytes : gemm_.multiply_byte_pairs)(
-        {tile.rows, tile.columns, layout_.word_rows,
+    (is_bf16_              ? gemm_.multiply_bf16
+     : element_bytes_ == 1 ? gemm_.multiply_bytes
+                           : gemm_.multiply_byte_pairs)(
+        {tile.rows, tile.columns, is_bf16_ ? layout_.depth / 2 : layout_.word_rows,
          frame.addresses[step_.a.buffer] + step_.a.offset * element_bytes_, &row_offsets_[tile.row],
          step_offsets_.data(), panels, layout_.panel_words(), reinterpret_cast<std::int32_t*>(sums),
          tile_.columns});
   }
 
   const IntegerGemm& gemm_ = integer_gemm();
+  bool is_bf16_ = layout_.format == WeightFormat::bf16;
   int64_t element_bytes_ = layout_.format == WeightFormat::bytes ? 1 : 2;
   Offsets step_offsets_;
 };
@@ -140,7 +143,9 @@ class ChunkedProductTask final : public NarrowProductTask {
 
 std::unique_ptr<Task> make_narrow_product_task(const ContractionStep& step, int threads) {
   const Packing packing = Packing::of(*step.packing);
-  if (traits_of(packing.format).is_exact) return std::make_unique<ExactProductTask>(step, threads);
+  if (traits_of(packing.format).is_exact ||
+      (packing.format == WeightFormat::bf16 && packing.rounds_activations))
+    return std::make_unique<WordProductTask>(step, threads);
   // For more rows it is faster to decode the weights once, into the cache.
   if (packing.rounds_activations || step.rows() <= block_strip_rows)
     return std::make_unique<ChunkedProductTask>(step, threads);

@@ -2,6 +2,7 @@
 
 #include "backends/cpu/convolution/convolution.hpp"
 #include "backends/cpu/matmul/gemm.hpp"
+#include "backends/cpu/narrow/excess_precision.hpp"
 #include "backends/cpu/narrow/integer_gemm.hpp"
 #include "backends/shared/operands.hpp"
 #include "core/process/made_once.hpp"
@@ -66,9 +67,17 @@ std::optional<Tensor> multiply_halves(const Call& call, const std::function<bool
   const Tensor weights = before_widening(call[1]);
   if (!is_half(weights.dtype()) || call.count(1) < 4096 || call.sizes(1)[1] < 16) return std::nullopt;
   const Shape shape = call.sizes(1);
-  const Packing packing = {weights.dtype() == f16 ? WeightFormat::f16 : WeightFormat::bf16, shape[0],
-                           shape[1], shape[0]};
-  return multiply_packed(in_rows(call[0]), 1, pack_weights(weights, packing), packing).to(call[0]);
+  const bool multiplies_pairs =
+      call.dtype(0) == bf16 && integer_gemm().multiply_bf16 != nullptr && shape[0] % 2 == 0;
+  // Small weights stay in the cache either way, and decoding them would only cost.
+  if (!multiplies_pairs && (call.dtype(0) != f32 || call.count(1) < 1 << 16)) return std::nullopt;
+  const Packing packing = {.format = weights.dtype() == f16 ? WeightFormat::f16 : WeightFormat::bf16,
+                           .depth = shape[0],
+                           .columns = shape[1],
+                           .block_size = shape[0],
+                           .rounds_activations = multiplies_pairs};
+  const Tensor rows = multiplies_pairs ? densely(call[0]) : in_rows(call[0]);
+  return loosely_rounded(multiply_packed(rows, 1, pack_weights(weights, packing), packing), call.dtype(0));
 }
 
 Tensor multiply_bytes(const Call& call) {

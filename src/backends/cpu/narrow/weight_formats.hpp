@@ -66,7 +66,8 @@ struct Packing {
   int64_t depth, columns, block_size;
   /// Without a row of zero points, all blocks have this one.
   std::optional<int64_t> zero_point = 0;
-  /// Whether the other operand is rounded to 8 bits, a chunk at a time.
+  /// Whether the other operand is rounded to 8 bits, a chunk at a time. For `bf16`, whether it has that type
+  /// too.
   bool rounds_activations = false;
   bool has_half_scales = false;
 

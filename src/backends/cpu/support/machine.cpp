@@ -72,6 +72,18 @@ DotInstruction dot_instruction() {
   return made_once([] { return std::min(best_dot_instruction(), chosen_ceiling().dot); });
 }
 
+bool has_fast_bf16() {
+#if defined(__x86_64__)
+  unsigned eax = 0, vendor = 0, unused = 0;
+  __get_cpuid(0, &eax, &vendor, &unused, &unused);
+  __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused);
+  return instruction_set() == InstructionSet::avx512 && dot_instruction() != DotInstruction::none &&
+         vendor == signature_AMD_ebx && (eax >> 5 & 1) != 0;
+#else
+  return false;
+#endif
+}
+
 bool has_vector_popcount() {
   return made_once([] {
     return instruction_set() == InstructionSet::avx512 && (hwy::SupportedTargets() & HWY_AVX3_DL) != 0;

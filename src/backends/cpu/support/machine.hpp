@@ -21,6 +21,8 @@ InstructionSet instruction_set();
 /// `matrices`.
 enum class DotInstruction : std::uint8_t { none, quads, matrices };
 DotInstruction dot_instruction();
+/// Whether it is AVX-512 with VNNI and BF16, on a processor of AMD's. Only there is the gain known.
+bool has_fast_bf16();
 /// Whether the instruction set is AVX-512 with VPOPCNT.
 bool has_vector_popcount();
 /// Bytes in one core's first- and second-level data caches.
