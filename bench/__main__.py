@@ -14,6 +14,7 @@ from . import models, overhead, report, streams
 from .compare import compare, compare_fresh
 from .engines import BASELINE, BASELINE_FOLDER, ENGINES, INDUCTOR_ENGINES, SWEEP_ENGINES, ZOO_ENGINES
 from .floors import Floors
+from .halves import compare_halves
 from .language_models import compare_language_models
 from .ranks import compare_ranks
 from .rows import ROWS, TINY, ZOO_ROWS, Row, make_data
@@ -54,6 +55,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--language", action="store_true", help="time a language model beside llama.cpp instead of the table")
     add("--training", action="store_true", help="time training steps beside PyTorch instead of the table")
     add("--zoo", action="store_true", help="time common networks on the CPU instead of the table")
+    add("--halves", action="store_true", help="time networks in f16 and bf16 beside f32 instead of the table")
     add("--models", action="store_true", help="time whole models on the GPU instead of the table")
     add("--seed", type=int, default=0, help="of the sweep (default 0)")
     add("--cases", type=int, default=4, metavar="N", help="of each family in the sweep (default 4)")
@@ -78,8 +80,8 @@ def parse_arguments() -> argparse.Namespace:
 
     known = ENGINES[options.device]
     usual = [name for name in known if not (options.quick and name in INDUCTOR_ENGINES)]
-    if (options.zoo or options.language or options.training) and options.device != "cpu":
-        parser.error("--zoo, --language and --training are for the CPU")
+    if (options.zoo or options.language or options.training or options.halves) and options.device != "cpu":
+        parser.error("--zoo, --language, --training and --halves are for the CPU")
     if options.models and options.device != "cuda":
         parser.error("--models needs --device cuda")
     usual = ZOO_ENGINES if options.zoo else usual
@@ -103,9 +105,11 @@ def parse_arguments() -> argparse.Namespace:
         options.device == "cpu" and 2 <= options.ranks <= len(os.sched_getaffinity(0))
     ):
         parser.error("--ranks must be from 2 to the number of cores, on the CPU")
-    if options.list and (options.language or options.training or options.streams or options.models):
+    if options.list and (
+        options.language or options.training or options.streams or options.models or options.halves
+    ):
         parser.error("--list is for the table, the sweep and the zoo")
-    if options.language or options.training or options.models:
+    if options.language or options.training or options.models or options.halves:
         return options
     if options.streams:
         options.rows = [name for name in streams.ROWS[options.device] if re.search(options.rows, name)]
@@ -261,6 +265,8 @@ def main() -> int:
         return compare_training(
             options.rows, options.threads, options.rounds or 3, not options.quick, options.output
         )
+    if options.halves:
+        return compare_halves(options.rows, options.threads, options.rounds or 15, options.output)
     if options.models:
         return compare_whole_models(options.rows, options.rounds or 7, options.jobs, options.output)
     if options.streams:

@@ -1,4 +1,4 @@
-"""Networks that are exported in `f16` and `bf16`, beside the same ones in `f32`. All run in Plait, on the CPU."""
+"""Networks exported in `f16` and `bf16`, beside the same ones in `f32`. All run in Plait, on the CPU."""
 
 import io
 import re

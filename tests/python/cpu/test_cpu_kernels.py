@@ -479,7 +479,7 @@ def test_16_bit_layers_round_only_at_the_end(dtype):
 def test_casts_and_comparisons_see_a_rounded_product(dtype):
     def build(a, b):
         y = a @ b + 1
-        return [y, y.to("float32"), y.floor(), y == y.max(-1, True), y.to("float32").to(y).to("float32")]
+        return [y, y.to("float32"), plait.floor(y), y == y.max(-1, True), y.to("float32").to(y).to("float32")]
 
     y, wide, floor, is_largest, twice = evaluate_alone_and_shared(
         build, [9 * random((50, 60), dtype), random((60, 70), dtype, 1)]
