@@ -12,17 +12,19 @@
 HWY_BEFORE_NAMESPACE();
 namespace plait::detail::cpu::HWY_NAMESPACE {
 
-/// Ends a row of sums that starts at `row` and `column`. `read(from, j)` loads the `j`-th vector of a row.
-template <int vectors, class Read>
+/// Ends a tile of sums that starts at `row` and `column`. `read(from, j)` loads the `j`-th vector of a row.
+template <int vectors, int rows = 1, class Read>
 HWY_INLINE void apply_epilogue(const RegisterEpilogue& epilogue, Vector* sums, int64_t row, int64_t column,
                                const Read& read) {
+  constexpr int count = rows * vectors;
   unrolled<std::tuple_size_v<decltype(epilogue.addends)>>([&](std::size_t k) {
     if (k >= epilogue.addend_count) return;
     const float* addend = epilogue.addends[k].at(row, column);
+    const int64_t stride = epilogue.addends[k].row_stride;
     if (epilogue.addends[k].column_stride == 0) {
-      unrolled<vectors>([&](int j) { sums[j] = sums[j] + splat(*addend); });
+      unrolled<count>([&](int i) { sums[i] = sums[i] + splat(addend[i / vectors * stride]); });
     } else {
-      unrolled<vectors>([&](int j) { sums[j] = sums[j] + read(addend, j); });
+      unrolled<count>([&](int i) { sums[i] = sums[i] + read(addend + i / vectors * stride, i % vectors); });
     }
   });
   using Activation = RegisterEpilogue::Activation;
@@ -30,11 +32,11 @@ HWY_INLINE void apply_epilogue(const RegisterEpilogue& epilogue, Vector* sums, i
     return lesser_or_second(splat(epilogue.high), greater_or_second(splat(epilogue.low), x));
   };
   if (epilogue.activation == Activation::relu) {
-    unrolled<vectors>([&](int j) { sums[j] = hn::IfThenZeroElse(hn::Le(sums[j], splat(0)), sums[j]); });
+    unrolled<count>([&](int j) { sums[j] = hn::IfThenZeroElse(hn::Le(sums[j], splat(0)), sums[j]); });
   } else if (epilogue.activation == Activation::clamp) {
-    unrolled<vectors>([&](int j) { sums[j] = clamped(sums[j]); });
+    unrolled<count>([&](int j) { sums[j] = clamped(sums[j]); });
   } else if (epilogue.activation == Activation::gate) {
-    unrolled<vectors>([&](int j) {
+    unrolled<count>([&](int j) {
       sums[j] = sums[j] * clamped(hn::MulAdd(sums[j], splat(epilogue.slope), splat(epilogue.shift)));
     });
   }

@@ -158,6 +158,72 @@ HWY_FLATTEN int64_t multiply_panel_pairs(const BlockProduct& product) {
   return 2 * pairs * panel_width;
 }
 
+/// In place, or GCC would move sums between registers that it does not have.
+HWY_INLINE void add_product(Vector& sum, Vector a, Vector b) {
+#if HWY_TARGET == HWY_AVX2
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+#else
+  sum = hn::MulAdd(a, b, sum);
+#endif
+}
+
+/// With 16 registers a step of the depth is so short that its offset, its fetch and its loop are a fifth of
+/// the instructions, and in a shallow product a tile's start and end cost more than its sums.
+constexpr bool has_lean_strips = HWY_TARGET == HWY_AVX2;
+
+/// `count` strips past one whole dense panel, four steps at a time. Gives the row that it got to.
+template <int rows>
+HWY_NOINLINE HWY_FLATTEN int64_t multiply_lean_strips(const BlockProduct& product, const Tile& tile,
+                                                      int64_t count, const float* panel) {
+  const int64_t column = tile.column, step = 4 * tile.step, stop = tile.row + count * rows;
+  const float* next = tile.next;
+  for (int64_t row = tile.row; row < stop; row += rows) {
+    for (const MatrixView& matrix : product.upcoming) {
+      const float* first = product.epilogue == nullptr               ? matrix.at(row, column)
+                           : column + panel_width >= product.columns ? matrix.at(row + product.rows, 0)
+                                                                     : matrix.at(row, column + panel_width);
+      unrolled<rows>([&](int i) { prefetch(first + i * matrix.row_stride); });
+    }
+    Vector sums[rows * panel_vectors];
+    const auto each_result = [&](const auto& visit) {
+      const int64_t stride = product.c_stride;
+      float* c = product.c + row * stride + column;
+      unrolled<rows * panel_vectors>(
+          [&](int64_t i) { visit(sums[i], c + i / panel_vectors * stride + i % panel_vectors * lanes); });
+    };
+    unrolled<rows * panel_vectors>([&](int i) { sums[i] = splat(0); });
+    if (product.accumulates) each_result([](Vector& sum, const float* c) { sum = load(c); });
+    const float* a[rows];
+    unrolled<rows>([&](int i) {
+      a[i] = product.a.data + product.a.first[row + i];
+      asm("" : "+r"(a[i]));
+    });
+    const float* b = panel;
+    const int64_t *offset = product.a.second, *end = offset + product.depth,
+                  *fours_end = end - product.depth % 4;
+    const auto take_step = [&](int64_t k) {
+      Vector weights[panel_vectors];
+      unrolled<panel_vectors>([&](int64_t j) { weights[j] = load(b + k * panel_width + j * lanes); });
+      unrolled<rows>([&](int i) {
+        const Vector factor = splat(a[i][offset[k]]);
+        unrolled<panel_vectors>([&](int j) { add_product(sums[i * panel_vectors + j], factor, weights[j]); });
+      });
+    };
+    for (; offset != fours_end; offset += 4, b += 4 * panel_width, next += step) {
+      __builtin_prefetch(next, 0, 2);
+      unrolled<4>(take_step);
+    }
+    for (; offset != end; ++offset, b += panel_width) take_step(0);
+    asm volatile("" ::: "memory");
+    if (product.epilogue != nullptr)
+      apply_epilogue<panel_vectors, rows>(
+          *product.epilogue, sums, row, column,
+          [](const float* from, int64_t j) { return load(from + j * lanes); });
+    each_result([](Vector sum, float* c) { store(sum, c); });
+  }
+  return stop;
+}
+
 /// How far the stream of fetches moves on at each step of a tile's depth.
 int64_t fetched_each_step(const BlockProduct& product, int64_t strips) {
   if (!product.ahead.empty())
@@ -197,6 +263,18 @@ void multiply(const BlockProduct& product) {
                             ? product.ahead.data() + column / panel_width * strips * share * product.depth
                         : columns < left ? panel + product.b_panel_stride
                                          : product.next_panel;
+    if constexpr (has_lean_strips) {
+      if (columns == panel_width && product.b_depth_stride == panel_width && height >= 4 &&
+          4 * share <= panel_width) {
+        static constexpr std::array lean = {multiply_lean_strips<4>, multiply_lean_strips<5>,
+                                            multiply_lean_strips<6>};
+        const int64_t row =
+            taller == 0 ? 0 : lean.at(height - 3)(product, {0, column, next, share}, taller, panel);
+        lean.at(height - 4)(product, {row, column, next + taller * share * product.depth, share},
+                            strips - taller, panel);
+        continue;
+      }
+    }
     for (int64_t strip = 0, row = 0; strip < strips; ++strip) {
       const int64_t rows = height + (strip < taller ? 1 : 0);
       // An epilogue leaves no time to fetch for its own tile, so each tile fetches for the next.
