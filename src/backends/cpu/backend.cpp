@@ -157,6 +157,7 @@ class CpuBackend final : public Backend {
   }
   bool fuses_epilogue(DType dtype) const override { return dtype == f32 || dtype == i32; }
   bool multiplies_integers() const override { return true; }
+  bool has_cheap_epilogues() const override { return true; }
   bool splits_wide_losses() const override { return true; }
 
   // Both aim at a few dozen pieces of work, enough for the cores of a large machine.

@@ -43,6 +43,8 @@ class Target {
   /// Whether products of bytes beat those of floats, so that layers between quantisations should stay
   /// integers.
   virtual bool multiplies_integers() const { return false; }
+  /// Whether elementwise work costs less at the end of a product than at the start of a reduction.
+  virtual bool has_cheap_epilogues() const { return false; }
   /// Whether training should spend a second product so as not to store the logits of a large vocabulary.
   virtual bool splits_wide_losses() const { return false; }
   /// How many parts a reduction of `extent` elements for each of `rows` should be cut into, to fill the

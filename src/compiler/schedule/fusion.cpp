@@ -322,6 +322,10 @@ class Fuser {
     // columns.
     if (is_stored && traits_[node.id].reads_row_statistics && sums_columns(group, position))
       return std::nullopt;
+    // A layer's result that is stored anyway is left to its product, and only read for a mean over pixels.
+    if (is_stored && traits_[node.id].ends_layer && target_.has_cheap_epilogues() &&
+        sums_columns(group, position))
+      return std::nullopt;
     const bool starts_rows = !is_per_element && row_length == coverage.repeat_count && !group.reduces() &&
                              !group.has_contraction && !group.commits &&
                              (!turns_rows(group, coverage.repeats) || is_small(row_length, 1024));

@@ -10,6 +10,10 @@ struct Traits {
   Length row_length = 1;
   /// Whether each element takes a statistic of its row, which runs along the last axis.
   bool reads_row_statistics = false;
+  /// Whether it is a source, or a view of one.
+  bool is_given = false;
+  /// Whether it is a product, or made elementwise from products and what is given.
+  bool ends_layer = false;
   /// What an element costs to make again: the bytes that are loaded, and the operations.
   std::size_t bytes = 0;
   int operations = 0;

@@ -14,19 +14,29 @@
 HWY_BEFORE_NAMESPACE();
 namespace plait::detail::cpu::HWY_NAMESPACE {
 
+/// The compiler would otherwise keep each multiple of `step`, in more registers than there are.
+template <class T>
+HWY_INLINE T* moved(T* pointer, int64_t step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 /// Folds the windows of an image whose channels are last. Taps in the padding are skipped.
 class WindowFolder {
  public:
+  /// Seven windows, a row of seven weights and a pixel fit 16 registers.
+  static constexpr int slid = 7;
+
   /// Some of the channels of one image.
   struct Channels {
     const float* image;
     const float* weights;
     int64_t count;
-    /// From one pixel to the next, in the image and in the sums.
-    int64_t image_stride, sum_stride;
-    /// Its rows count from output column `first`. May be null.
+    /// The rows of these two count from output column `first`. The epilogue may be null.
+    float* sums;
     const RegisterEpilogue* epilogue;
-    int64_t first;
+    int64_t first, sum_stride;
   };
 
   explicit WindowFolder(const Stencil& stencil) : stencil_(stencil) {
@@ -37,12 +47,12 @@ class WindowFolder {
     }
   }
 
-  /// Makes the sums of output row `y` from column `first` up to `end`.
-  void fold_row(const Channels& channels, int64_t y, int64_t first, int64_t end, float* sums) const {
+  /// Makes the sums of output row `y`, up to column `end`.
+  void fold_row(const Channels& channels, int64_t y, int64_t end) const {
     switch (stencil_.fold) {
-      case Fold::weighted: return fold_row<Fold::weighted>(channels, y, first, end, sums);
-      case Fold::sum: return fold_row<Fold::sum>(channels, y, first, end, sums);
-      default: return fold_row<Fold::maximum>(channels, y, first, end, sums);
+      case Fold::weighted: return fold_row<Fold::weighted>(channels, y, end);
+      case Fold::sum: return fold_row<Fold::sum>(channels, y, end);
+      default: return fold_row<Fold::maximum>(channels, y, end);
     }
   }
 
@@ -83,22 +93,38 @@ class WindowFolder {
     return output * stencil_.strides[axis] - stencil_.before[axis];
   }
 
+  /// Ends and stores the totals of windows that are `step` apart, from column `x` and `channel`.
+  template <int pixels, int vectors, bool is_partial>
+  HWY_INLINE static void finish(const Channels& channels, Vector* totals, int64_t x, int64_t step,
+                                int64_t channel) {
+    const Partial last(channels.count - channel);
+    if (channels.epilogue != nullptr) {
+      apply_epilogue<vectors, pixels>(
+          *channels.epilogue, totals, x - channels.first, channel,
+          [&](const float* from, int64_t j) { return is_partial ? last.load(from) : load(from + j * lanes); },
+          step);
+    }
+    float* to = channels.sums + (x - channels.first) * channels.sum_stride + channel;
+    const int64_t apart = step * channels.sum_stride;
+    unrolled<pixels>([&](int i) {
+      unrolled<vectors>([&](int64_t j) {
+        is_partial ? last.store(totals[i], to) : store(totals[i * vectors + j], to + j * lanes);
+      });
+      to = moved(to, apart);
+    });
+  }
+
   /// Folds neighbouring windows that have the same taps inside the image, from `channel` on. It takes as many
   /// vectors at a time as hide the latency of the sums, and ends with one that may be partial.
-  ///
-  /// Given the `width` of windows that are a tap apart, it loads each pixel once for all that hold it. Their
-  /// taps inside the image may then differ.
-  template <Fold fold, int pixels, int vectors, int width = 1>
-  HWY_INLINE void fold_windows(const Channels& channels, int64_t y, int64_t x, int64_t channel,
-                               float* sums) const {
-    const int64_t pixel = channels.image_stride, apart = stencil_.strides[1] * pixel,
-                  stride = channels.sum_stride, groups = stencil_.groups;
-    const int64_t across = stencil_.dilations[1] * pixel,
-                  down = stencil_.dilations[0] * stencil_.input[1] * pixel;
-    const float* corner = channels.image + (start(0, y) * stencil_.input[1] + start(1, x)) * pixel;
+  template <Fold fold, int pixels, int vectors>
+  HWY_NOINLINE HWY_FLATTEN void fold_windows(const Channels& channels, int64_t y, int64_t x,
+                                             int64_t channel = 0) const {
+    const int64_t groups = stencil_.groups, apart = stencil_.strides[1] * groups;
+    const int64_t across = stencil_.dilations[1] * groups,
+                  down = stencil_.dilations[0] * stencil_.input[1] * groups;
+    const float* corner = channels.image + (start(0, y) * stencil_.input[1] + start(1, x)) * groups;
     const auto [top, bottom] = inside_[0][y];
-    const int64_t step = width == 1 ? 1 : stencil_.dilations[1], left = inside_[1][x].first,
-                  right = inside_[1][x + (pixels - 1) * step].second, skipped = width == 1 ? left : 0;
+    const auto [left, right] = inside_[1][x];
     constexpr bool is_last = vectors == 1;
     for (; channels.count - channel >= (is_last ? 1 : vectors * lanes); channel += int64_t{vectors} * lanes) {
       const Partial last(channels.count - channel);
@@ -108,13 +134,8 @@ class WindowFolder {
       Vector totals[pixels * vectors];
       unrolled<pixels * vectors>([&](int i) { totals[i] = splat(neutral(fold)); });
       for (int64_t row = top; row < bottom; ++row) {
-        const float* from = corner + row * down + skipped * across + channel;
-        const float* weight = channels.weights + (row * stencil_.kernel[1] + skipped) * groups + channel;
-        if constexpr (width > 1) {
-          slide_along_row<pixels, vectors, width>(from, across, {left, pixels - 1 + right}, weight, groups,
-                                                  totals, read);
-          continue;
-        }
+        const float* from = corner + row * down + left * across + channel;
+        const float* weight = channels.weights + (row * stencil_.kernel[1] + left) * groups + channel;
         for (int64_t tap = left; tap < right; ++tap, from += across, weight += groups) {
           unrolled<pixels * vectors>([&](int i) {
             totals[i] = fold_in<fold>(totals[i], read(from + i / vectors * apart, i % vectors),
@@ -122,79 +143,95 @@ class WindowFolder {
           });
         }
       }
-      unrolled<pixels>([&](int64_t i) {
-        Vector own[vectors];
-        unrolled<vectors>([&](int j) { own[j] = totals[i * vectors + j]; });
-        if (fold == Fold::weighted && channels.epilogue != nullptr)
-          apply_epilogue<vectors>(*channels.epilogue, own, x - channels.first + i * step, channel, read);
-        float* to = sums + i * step * stride + channel;
-        unrolled<vectors>(
-            [&](int64_t j) { is_last ? last.store(own[j], to) : store(own[j], to + j * lanes); });
-      });
+      finish<pixels, vectors, is_last>(channels, totals, x, 1, channel);
     }
-    if constexpr (!is_last)
-      fold_windows<fold, pixels, std::max(vectors / 4, 1), width>(channels, y, x, channel, sums);
+    if constexpr (!is_last) {
+      if (channel < channels.count)
+        fold_windows<fold, pixels, std::max(vectors / 4, 1)>(channels, y, x, channel);
+    }
   }
 
-  /// The pixels from `inside.first` up to `inside.second` are in the image.
-  template <int pixels, int vectors, int width, class Read>
-  HWY_INLINE static void slide_along_row(const float* from, int64_t pixel, std::pair<int64_t, int64_t> inside,
-                                         const float* weights, int64_t groups, Vector* totals,
-                                         const Read& read) {
-    unrolled<vectors>([&](int64_t j) {
-      Vector factors[width];
-      unrolled<width>([&](int k) { factors[k] = read(weights + k * groups, j); });
-      unrolled<pixels + width - 1>([&](int at) {
-        if ((at < width / 2 && at < inside.first) || (at >= pixels + width / 2 && at >= inside.second))
-          return;
-        const Vector value = in_register(read(from + at * pixel, j));
-        unrolled<pixels>([&](int i) {
-          if (at >= i && at - i < width)
-            totals[i * vectors + j] = hn::MulAdd(factors[at - i], value, totals[i * vectors + j]);
+  /// Convolves windows that are `stride` taps apart, and loads each pixel once for all that hold it.
+  template <int width, int stride, bool is_last = false>
+  HWY_NOINLINE HWY_FLATTEN void slide_windows(const Channels& channels, int64_t y, int64_t x,
+                                              int64_t channel = 0) const {
+    constexpr int vectors = is_last ? 1 : vector_registers / 16, reach = (slid - 1) * stride + width;
+    const int64_t groups = stencil_.groups, step = stencil_.dilations[1], across = step * groups;
+    const int64_t down = stencil_.dilations[0] * stencil_.input[1] * groups;
+    const auto [top, bottom] = inside_[0][y];
+    const float* corner =
+        channels.image + (start(0, y) * stencil_.input[1] + start(1, x)) * groups + top * down;
+    const float* weights = channels.weights + top * width * groups;
+    const int64_t left = inside_[1][x].first,
+                  right = reach - width + inside_[1][x + (slid - 1) * step].second;
+    for (; channels.count - channel >= (is_last ? 1 : vectors * lanes); channel += int64_t{vectors} * lanes) {
+      const Partial last(channels.count - channel);
+      const auto read = [&](const float* from, int64_t j) {
+        return is_last ? last.load(from) : load(from + j * lanes);
+      };
+      Vector totals[slid * vectors];
+      unrolled<slid * vectors>([&](int i) { totals[i] = splat(0); });
+      const float *line = corner + channel, *weight = weights + channel;
+      for (int64_t row = top; row < bottom; ++row, line += down) {
+        Vector factors[width * vectors];
+        unrolled<width>([&](int k) {
+          unrolled<vectors>([&](int j) { factors[k * vectors + j] = read(weight, j); });
+          weight = moved(weight, groups);
         });
-      });
-    });
-  }
-
-  template <Fold fold, int pixels, int vectors, int width = 1>
-  HWY_NOINLINE HWY_FLATTEN void fold_run(const Channels& channels, int64_t y, int64_t x, float* sums) const {
-    fold_windows<fold, pixels, vectors, width>(channels, y, x, 0, sums);
+        const float* pixel = line;
+        unrolled<reach>([&](int at) {
+          if ((at >= width / 2 || at >= left) && (at < reach - width / 2 || at < right)) {
+            unrolled<vectors>([&](int j) {
+              const Vector value = read(pixel, j);
+              unrolled<slid>([&](int i) {
+                if (const int k = at - i * stride; k >= 0 && k < width)
+                  add_product(totals[i * vectors + j], factors[k * vectors + j], value);
+              });
+            });
+          }
+          pixel = moved(pixel, across);
+        });
+      }
+      finish<slid, vectors, is_last>(channels, totals, x, step, channel);
+    }
+    if constexpr (!is_last) {
+      if (channel < channels.count) slide_windows<width, stride, true>(channels, y, x, channel);
+    }
   }
 
   /// Gives the column that it got to. A row's last windows overlap those before them, unless they are few.
-  template <int width>
-  int64_t slide_windows(const Channels& channels, int64_t y, int64_t first, int64_t end, float* sums) const {
+  int64_t slide_along_row(const Channels& channels, int64_t y, int64_t end) const {
+    static constexpr std::array sliders = {
+        &WindowFolder::slide_windows<3, 1>, &WindowFolder::slide_windows<3, 2>,
+        &WindowFolder::slide_windows<5, 1>, &WindowFolder::slide_windows<5, 2>,
+        &WindowFolder::slide_windows<7, 1>, &WindowFolder::slide_windows<7, 2>};
+    const auto slide = sliders.at(stencil_.kernel[1] - 3 + stencil_.strides[1] - 1);
     const int64_t step = stencil_.dilations[1], span = slid * step;
-    int64_t x = first;
-    for (; end - first >= span && end - x > span / 4; x += span) {
+    int64_t x = channels.first;
+    for (; end - channels.first >= span && end - x > span / 4; x += span) {
       x = std::min(x, end - span);
-      for (int64_t own = x; own < x + step; ++own)
-        fold_run<Fold::weighted, slid, 2, width>(channels, y, own,
-                                                 sums + (own - first) * channels.sum_stride);
+      for (int64_t own = x; own < x + step; ++own) (this->*slide)(channels, y, own, 0);
     }
     return x;
   }
 
   template <Fold fold>
-  void fold_row(const Channels& channels, int64_t y, int64_t first, int64_t end, float* sums) const {
-    const int64_t width = fold == Fold::weighted && slides_ ? stencil_.kernel[1] : 0;
-    int64_t x = width == 3   ? slide_windows<3>(channels, y, first, end, sums)
-                : width == 5 ? slide_windows<5>(channels, y, first, end, sums)
-                : width == 7 ? slide_windows<7>(channels, y, first, end, sums)
-                             : first;
-    while (x < end) {
+  void fold_row(const Channels& channels, int64_t y, int64_t end) const {
+    for (int64_t x = fold == Fold::weighted && slides_ ? slide_along_row(channels, y, end) : channels.first;
+         x < end;) {
       const bool are_alike = x + run <= end && inside_[1][x] == inside_[1][x + run - 1];
-      float* to = sums + (x - first) * channels.sum_stride;
-      are_alike ? fold_run<fold, run, 2>(channels, y, x, to) : fold_run<fold, 1, 8>(channels, y, x, to);
+      are_alike ? fold_windows<fold, run, 2>(channels, y, x) : fold_windows<fold, 1, 8>(channels, y, x);
       x += are_alike ? run : 1;
     }
   }
 
-  static constexpr int run = 4, slid = vector_registers == 32 ? 7 : 4;
+  static constexpr int run = 4;
 
   const Stencil& stencil_;
-  /// Whether windows are a pixel apart, with their centres in the image.
-  bool slides_ = stencil_.strides[1] == 1 && stencil_.before[1] <= stencil_.span(1) / 2 &&
+  /// Whether windows have a common width, are one or two taps apart, and have their centres in the image.
+  bool slides_ = contains(std::array<int64_t, 3>{3, 5, 7}, stencil_.kernel[1]) &&
+                 (stencil_.strides[1] == 1 || (stencil_.strides[1] == 2 && stencil_.dilations[1] == 1)) &&
+                 stencil_.before[1] <= stencil_.span(1) / 2 &&
                  start(1, stencil_.output[1] - 1) + stencil_.span(1) / 2 < stencil_.input[1];
   /// For each output row and column, the taps that are inside the image.
   std::array<Table<std::pair<int64_t, int64_t>>, 2> inside_;
@@ -219,7 +256,9 @@ class ChannelsLastTask final : public StencilTask {
  public:
   ChannelsLastTask(const Stencil& stencil, const ContractionStep& step, int threads)
       : StencilTask(stencil, step, threads),
-        stretch_(even_part(stencil.output[1], std::max<int64_t>(l1_bytes() / 8 / stencil.groups, 32), 1)) {
+        stretch_(std::min(stencil.output[1],
+                          even_part(stencil.output[1], std::max<int64_t>(l1_bytes() / 8 / stencil.groups, 32),
+                                    WindowFolder::slid))) {
     items_ = stencil.images * stencil.output[0] * ceil_div(stencil.output[1], stretch_);
     prepare_epilogue({stretch_, stencil.groups}, stencil.fold == Fold::weighted);
     if (stencil.source == f32) return;
@@ -295,8 +334,8 @@ class ChannelsLastTask final : public StencilTask {
       } else {
         const float* image = image_for(frame, thread, row, (end - 1) / stretches, band);
         folder_.fold_row(
-            {image, frame.start_of(step_.b), channels, channels, sum_stride_, epilogue.in_registers(), start},
-            row % height, start, stop, sums);
+            {image, frame.start_of(step_.b), channels, sums, epilogue.in_registers(), start, sum_stride_},
+            row % height, stop);
       }
       epilogue.finish(sums, {stop - start, channels});
     }

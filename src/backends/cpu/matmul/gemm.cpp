@@ -158,15 +158,6 @@ HWY_FLATTEN int64_t multiply_panel_pairs(const BlockProduct& product) {
   return 2 * pairs * panel_width;
 }
 
-/// In place, or GCC would move sums between registers that it does not have.
-HWY_INLINE void add_product(Vector& sum, Vector a, Vector b) {
-#if HWY_TARGET == HWY_AVX2
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
-#else
-  sum = hn::MulAdd(a, b, sum);
-#endif
-}
-
 /// With 16 registers a step of the depth is so short that its offset, its fetch and its loop are a fifth of
 /// the instructions, and in a shallow product a tile's start and end cost more than its sums.
 constexpr bool has_lean_strips = HWY_TARGET == HWY_AVX2;

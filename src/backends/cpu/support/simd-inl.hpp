@@ -44,6 +44,15 @@ HWY_INLINE void store(Vector value, float* to) { hn::StoreU(value, Floats(), to)
 HWY_INLINE WordVector bits_of(Vector value) { return hn::BitCast(Words(), value); }
 HWY_INLINE Vector from_bits(WordVector bits) { return hn::BitCast(Floats(), bits); }
 
+/// In place, or GCC would move sums between registers that it does not have.
+HWY_INLINE void add_product(Vector& sum, Vector a, Vector b) {
+#if HWY_TARGET == HWY_AVX2
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+#else
+  sum = hn::MulAdd(a, b, sum);
+#endif
+}
+
 /// Elements ahead of a stream that cover the latency of memory. The hardware's own prefetching stops at each
 /// page.
 inline constexpr std::int64_t prefetch_distance = 1024;
