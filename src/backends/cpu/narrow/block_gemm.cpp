@@ -25,19 +25,23 @@ constexpr float excess(int64_t j) {
   return traits.has_scales ? static_cast<float>(1 << j * traits.bits % 16) : 1;
 }
 
-/// The `j`-th weight of each of a vector of words, times its `excess`.
+/// The `j`-th weight of each of a vector of words, times its `excess`. Not for `f16`.
 template <WeightFormat format>
-HWY_INLINE Vector weights_at(const Word* from, int j) {
-  const WordVector words = load_words(from);
-  if constexpr (format == WeightFormat::f16) {
-    return load_widened(reinterpret_cast<const Float16*>(from) + int64_t{j} * lanes);
-  } else if constexpr (format == WeightFormat::bf16) {
+HWY_INLINE Vector weights_in(WordVector words, int j) {
+  if constexpr (!traits_of(format).has_scales) {
     return from_bits(j == 0 ? hn::ShiftLeft<16>(words) : hn::And(words, splat_word(-0x10000)));
   } else {
     constexpr int bits = traits_of(format).bits;
     const WordVector half = j * bits < 16 ? words : hn::ShiftRight<16>(words);
     return hn::ConvertTo(Floats(), hn::And(half, splat_word(((1 << bits) - 1) << j * bits % 16)));
   }
+}
+
+template <WeightFormat format>
+HWY_INLINE Vector weights_at(const Word* from, int j) {
+  if constexpr (format == WeightFormat::f16)
+    return load_widened(reinterpret_cast<const Float16*>(from) + int64_t{j} * lanes);
+  return weights_in<format>(load_words(from), j);
 }
 
 HWY_INLINE Vector scales_at(const PanelLayout& layout, const Word* header, int64_t column) {
@@ -260,8 +264,9 @@ void multiply_prepared(const PanelLayout& layout, const PreparedProduct& product
 }
 
 template <WeightFormat format>
-HWY_FLATTEN void decode_panel(const PanelLayout& layout, const Word* panel, int64_t first, int64_t count,
-                              float* to) {
+HWY_FLATTEN void decode_panel(const PanelLayout& shared_layout, const Word* panel, int64_t first,
+                              int64_t count, float* to) {
+  const PanelLayout layout = shared_layout;  // Or each store would have it read again.
   constexpr FormatTraits traits = traits_of(format);
   constexpr int per_word = traits.per_word(), half = per_word / 2;
   if constexpr (!traits.has_scales) {
@@ -287,7 +292,19 @@ HWY_FLATTEN void decode_panel(const PanelLayout& layout, const Word* panel, int6
             [&](int j) { scales[j] = scales_at(layout, header, column) * splat(1 / excess<format>(j)); });
         shift = zero_points_at(layout, header, column) * scales[0];
       }
-      for (int64_t k = low - low % per_word; k < high; k += per_word) {
+      int64_t k = low - low % per_word;
+      if (traits.has_scales && traits.high_bits == 0 && k == low) {
+        const Word* words = header + layout.header_words + column + k / per_word * width;
+        float* row = to + (start + k - first) * width + column;
+        for (; k + per_word <= high; k += per_word, words += width, row += per_word * width) {
+          prefetch(reinterpret_cast<const float*>(words) + prefetch_distance / 2);
+          const WordVector word = load_words(words);
+          unrolled<per_word>([&](int j) {
+            store(hn::MulSub(weights_in<format>(word, j), scales[j % half], shift), row + j * width);
+          });
+        }
+      }
+      for (; k < high; k += per_word) {
         const int64_t chunk = k / chunk_depth, row = k % chunk_depth / per_word;
         const Word* words = header + layout.header_words + column +
                             ((chunk + 1) * layout.high_rows_in_chunk + k / per_word) * width;
