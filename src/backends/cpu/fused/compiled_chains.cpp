@@ -231,6 +231,23 @@ HWY_FLATTEN void activate(Chain chain, std::byte* const* slots, TileShape shape)
   });
 }
 
+/// Integer sums, less an offset and then scaled and shifted for each column. Before a norm it `adds` a
+/// residual and sums each row.
+template <Code function, bool adds>
+HWY_FLATTEN void dequantize(Chain chain, std::byte* const* slots, TileShape shape) {
+  const Pass<true, adds, function> pass(chain, slots, shape);
+  const Rows inputs = pass.a(0), offsets = pass.a(1), scales = pass.a(3), biases = pass.b(3),
+             residuals = pass.a(adds ? 4 : 0);
+  pass.map([&](int64_t row) {
+    return [x = inputs[row], offset = offsets[row], scale = scales[row], bias = biases[row],
+            residual = residuals[row]](auto read) {
+      const Vector centred = hn::ConvertTo(Floats(), bits_of(read(x)) - bits_of(read(offset)));
+      const Vector y = hn::MulAdd(centred, read(scale), read(bias));
+      return adds ? y + read(residual) : y;
+    };
+  });
+}
+
 /// An instruction, and how many of its operands run along the row: none, the first or both.
 struct Form {
   Code code;
@@ -258,6 +275,10 @@ ChainRunner find_compiled(Chain chain) {
   if (is({first, {Code::multiply}, last})) return scale;
   if (is({first, shift, {Code::square}, sum})) return sum_squared_deviations;
   if (is({first, shift, {Code::multiply}, {Code::scale_and_add, 2}, last})) return normalize;
+  constexpr Form centre{Code::subtract_words, 1}, convert{Code::to_float}, affine{Code::scale_and_add, 2};
+  if (is({first, centre, convert, affine, last})) return dequantize<Code::load, false>;
+  if (is({first, centre, convert, affine, {Code::gelu}, last})) return dequantize<Code::gelu, false>;
+  if (is({first, centre, convert, affine, {Code::add, 1}, sum, last})) return dequantize<Code::load, true>;
   return nullptr;
 }
 

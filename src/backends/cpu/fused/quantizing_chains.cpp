@@ -56,6 +56,15 @@ HWY_FLATTEN void quantize_tile(Chain chain, std::byte* const* slots, TileShape s
   }
 }
 
+/// The same where the zero point is an integer, for which the chain sets its levels aside.
+void quantize_by_integer(Chain chain, std::byte* const* slots, TileShape shape) {
+  const ChainOp::Operand& aside = chain[3].a;
+  *reinterpret_cast<float*>(slots[aside.slot]) =
+      static_cast<float>(*reinterpret_cast<const std::int32_t*>(slots[chain[4].a.slot]));
+  const std::array plain = {chain[0], chain[1], chain[2], ChainOp{Code::add, aside}, chain[7], chain[8]};
+  quantize_tile<Head::none, Code::divide>(plain, slots, shape);
+}
+
 }  // namespace
 
 ChainRunner find_quantizing(Chain chain) {
@@ -68,6 +77,11 @@ ChainRunner find_quantizing(Chain chain) {
   const auto are = [](Chain ops, std::initializer_list<Code> codes) {
     return std::ranges::equal(ops, codes, {}, &ChainOp::code);
   };
+  if (are(chain, {Code::load, Code::divide, Code::rint, Code::store, Code::load, Code::to_float, Code::add,
+                  Code::to_level, Code::store_bytes})) {
+    const bool adds_levels = chain[3].a.is_local && chain[6].a.slot == chain[3].a.slot;
+    return adds_levels && is_number(chain[1].a) && is_number(chain[4].a) ? quantize_by_integer : nullptr;
+  }
   const Chain tail = chain.last(tail_length), head = chain.subspan(1, chain.size() - tail_length - 1);
   if (!are(tail.subspan(1), {Code::rint, Code::add, Code::to_level, Code::store_bytes}) ||
       !is_number(tail[0].a) || !is_number(tail[2].a))
