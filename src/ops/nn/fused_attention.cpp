@@ -21,7 +21,7 @@ Tensor where_visible(const Call& call, const Tensor& x) {
 Tensor attention_scores(const Call& call) {
   const double scale = call->real("scale");
   const Tensor products = call->flag("scales_query")
-                              ? matmul(call[in::query] * scale, call[in::key])
+                              ? widened(matmul(call[in::query] * scale, call[in::key]))
                               : widened(matmul(call[in::query], call[in::key])) * scale;
   return call.has(in::mask) ? where_visible(call, products) + widened(call[in::mask]) : products;
 }

@@ -127,6 +127,34 @@ def test_attention_in_16_bits_with_a_softmax_in_32(device):
     assert "attention(" in plait.compile([result]).specialize().text
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("scaled", ["query", "key", "scores"])
+@pytest.mark.parametrize("hiding", ["none", "added", "selected"])
+@pytest.mark.parametrize("length", [9, 70])
+def test_the_gradients_of_written_attention_in_16_bits(device, dtype, scaled, hiding, length):
+    rng = np.random.default_rng(0)
+    feeds = {name: rng.integers(-8, 9, (2, length, 16)).astype("float32") / 8 for name in "qkv"}
+    seen = np.tri(length, dtype=bool)
+
+    def build(dtype):
+        graph = plait.Graph()
+        inputs = [graph.input(name, "float32", array.shape) for name, array in feeds.items()]
+        q, k, v = (x.to(dtype) for x in inputs)
+        scores = (q / 4 if scaled == "query" else q) @ (k / 4 if scaled == "key" else k).transpose()
+        scores = scores / 4 if scaled == "scores" else scores
+        if hiding == "added":
+            scores = scores + graph.constant(np.where(seen, 0, -1e4)).to(dtype)
+        if hiding == "selected":
+            scores = plait.where(graph.constant(seen), scores, -np.inf)
+        result = scores.softmax() @ v
+        return [x.to(dtype) for x in (result, *plait.gradients(plait.sin(result).sum(), inputs))]
+
+    exact = plait.compile(build("float64"), device="reference").run(feeds)
+    for actual, wanted in zip(compile_for(device, build(dtype)).run(feeds), exact, strict=True):
+        error = np.linalg.norm(actual.to("float64").numpy() - wanted.numpy()) / np.linalg.norm(wanted.numpy())
+        assert error < 4 * (2**-11 if dtype == "float16" else 2**-8)
+
+
 def test_pooling_after_relu_keeps_its_indices_and_gradients(device):
     def build(x):
         values, indices = plait.max_pool_2d_with_indices((x - 1).relu(), kernel=3, strides=2, padding=1)
