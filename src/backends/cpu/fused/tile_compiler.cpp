@@ -157,6 +157,9 @@ class TileCompiler {
   }
 
   Place copy(const Place& from, DType from_type, DType to_type) {
+    // Scattered halves are collected as they are, and then widened in vectors.
+    if (is_half(from_type) && to_type == f32 && std::abs(operand(from).column_stride) > 1)
+      return copy(copy(from, from_type, from_type), from_type, to_type);
     const Place to = temporary(to_type);
     add(conversion(operand(from), from_type, to, to_type));
     return to;
@@ -314,9 +317,11 @@ class TileCompiler {
     if (!per_row_) program_.cost_ += 0.2;
     if (is_written_[index]) return;
     const DType type = code_[index].dtype;
-    const DType from_type = stored_[value] ? type : held_type(type);
-    const TileOperand from = operand(stored_[value].value_or(held_[value]));
     const TileOperand to = memory(code_[index].access);
+    std::optional<Place> narrow = stored_[value];
+    if (!narrow && is_half(type) && std::abs(to.column_stride) > 1) narrow = copy(held_[value], f32, type);
+    const DType from_type = narrow ? type : held_type(type);
+    const TileOperand from = operand(narrow.value_or(held_[value]));
     if (offset < 0) return ops_->push_back(conversion(from, from_type, to, type));
     Op op{.kind = Op::Kind::displaced_loop,
           .loop = conversion_loop(from_type, type),
