@@ -449,7 +449,7 @@ def test_attention_on_heads_that_are_split_from_one_projection(tokens, heads, si
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
-    [(1, 700, 130), (5, 34, 2000), (77, 330, 203), (40, 257, 300), (53, 1301, 192)],
+    [(1, 700, 130), (5, 34, 2000), (77, 330, 203), (40, 257, 300), (53, 1301, 192), (14, 512, 160)],
 )
 def test_16_bit_weights_of_every_shape(rows, depth, columns, dtype):
     rng = np.random.default_rng(0)

@@ -146,10 +146,16 @@ class ContractionTask final : public Task {
     const int64_t depth = depth_, width = gemm_.panel_width;
     if (packs_b_)
       gemm_.pack({b, &b_depth_[k], &b_columns_[block.column]}, product.depth, block.columns, width, scratch);
-    for (int64_t column = 0; narrow_ && column < block.columns; column += width) {
-      const auto* panel =
-          reinterpret_cast<const std::uint32_t*>(b) + (block.column + column) * narrow_->panel_rows;
-      decode_(*narrow_, panel, k, product.depth, scratch + column * product.depth);
+    if (narrow_) {
+      const int64_t rows = narrow_->panel_rows;
+      const auto* panels = reinterpret_cast<const std::uint32_t*>(b) + block.column * rows;
+      product.rows = std::min(band_, block.rows);
+      if (!traits_of(narrow_->format).has_scales && k % 2 == 0 && gemm_.widens(product) && !is_in_fours_) {
+        product.halves = {panels + k / 2 * width, rows, narrow_->format == WeightFormat::bf16};
+      } else {
+        for (int64_t column = 0; column < block.columns; column += width)
+          decode_(*narrow_, panels + column * rows, k, product.depth, scratch + column * product.depth);
+      }
     }
     if (packs_b_ || narrow_) {
       product.b = scratch;
@@ -215,6 +221,7 @@ class ContractionTask final : public Task {
         }
         if (narrow_) product.ahead = decoded_next(b, block, k + product.depth, row);
         (is_in_fours_ ? gemm_.multiply_in_fours : gemm_.multiply)(product);
+        product.halves = {};
         if (is_last) epilogue.finish(product.c, {product.rows, product.columns});
       }
     }

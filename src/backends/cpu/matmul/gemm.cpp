@@ -12,6 +12,7 @@
 #include <hwy/foreach_target.h>
 
 #include "backends/cpu/matmul/epilogue-inl.hpp"
+#include "backends/cpu/support/narrow-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace plait::detail::cpu::HWY_NAMESPACE {
@@ -162,8 +163,19 @@ HWY_FLATTEN int64_t multiply_panel_pairs(const BlockProduct& product) {
 /// the instructions, and in a shallow product a tile's start and end cost more than its sums.
 constexpr bool has_lean_strips = HWY_TARGET == HWY_AVX2;
 
-/// `count` strips past one whole dense panel, four steps at a time. Gives the row that it got to.
-template <int rows>
+/// The `j`-th vector of step `k` in a panel of 16-bit weights. See `WeightFormat`.
+template <class Half>
+HWY_INLINE Vector widened_weights(const std::uint32_t* words, int64_t k, int64_t j) {
+  words += k / 2 * panel_width + j * lanes;
+  if (std::is_same_v<Half, Float16>)
+    return load_widened(reinterpret_cast<const Float16*>(words) + k % 2 * lanes);
+  const WordVector pairs = load_words(words);
+  return from_bits(hn::ShiftLeft<16>(k % 2 == 0 ? pairs : hn::ShiftRight<16>(pairs)));
+}
+
+/// `count` strips past one whole dense panel, four steps at a time. Gives the row that it got to. Given a
+/// 16-bit type it fills the panel as it goes, for which the multipliers leave time.
+template <int rows, class Source = float>
 HWY_NOINLINE HWY_FLATTEN int64_t multiply_lean_strips(const BlockProduct& product, const Tile& tile,
                                                       int64_t count, const float* panel) {
   const int64_t column = tile.column, step = 4 * tile.step, stop = tile.row + count * rows;
@@ -190,11 +202,17 @@ HWY_NOINLINE HWY_FLATTEN int64_t multiply_lean_strips(const BlockProduct& produc
       asm("" : "+r"(a[i]));
     });
     const float* b = panel;
+    constexpr bool widens = !std::is_same_v<Source, float>;
+    const std::uint32_t* words = widens ? product.halves.words + column * product.halves.panel_rows : nullptr;
     const int64_t *offset = product.a.second, *end = offset + product.depth,
                   *fours_end = end - product.depth % 4;
     const auto take_step = [&](int64_t k) {
       Vector weights[panel_vectors];
-      unrolled<panel_vectors>([&](int64_t j) { weights[j] = load(b + k * panel_width + j * lanes); });
+      unrolled<panel_vectors>([&](int64_t j) {
+        const float* place = b + k * panel_width + j * lanes;
+        weights[j] = widens ? widened_weights<Source>(words, k, j) : load(place);
+        if (widens) store(weights[j], const_cast<float*>(place));
+      });
       unrolled<rows>([&](int i) {
         const Vector factor = splat(a[i][offset[k]]);
         unrolled<panel_vectors>([&](int j) { add_product(sums[i * panel_vectors + j], factor, weights[j]); });
@@ -203,8 +221,9 @@ HWY_NOINLINE HWY_FLATTEN int64_t multiply_lean_strips(const BlockProduct& produc
     for (; offset != fours_end; offset += 4, b += 4 * panel_width, next += step) {
       __builtin_prefetch(next, 0, 2);
       unrolled<4>(take_step);
+      if (widens) words += 2 * panel_width;
     }
-    for (; offset != end; ++offset, b += panel_width) take_step(0);
+    for (; !widens && offset != end; ++offset, b += panel_width) take_step(0);
     asm volatile("" ::: "memory");
     if (product.epilogue != nullptr)
       apply_epilogue<panel_vectors, rows>(
@@ -213,6 +232,24 @@ HWY_NOINLINE HWY_FLATTEN int64_t multiply_lean_strips(const BlockProduct& produc
     each_result([](Vector sum, float* c) { store(sum, c); });
   }
   return stop;
+}
+
+void multiply_lean_panel(const BlockProduct& product, Tile tile, const float* panel) {
+  if constexpr (has_lean_strips) {
+    int64_t strips = ceil_div(product.rows, strip_rows);
+    const auto take = [&](auto multiply_strips, int64_t count) {
+      tile.row = multiply_strips(product, tile, count, panel);
+      tile.next += count * tile.step * product.depth;
+      strips -= count;
+    };
+    if (product.halves.words != nullptr)
+      take(product.halves.is_bf16 ? multiply_lean_strips<6, BFloat16> : multiply_lean_strips<6, Float16>, 1);
+    static constexpr std::array by_height = {multiply_lean_strips<4>, multiply_lean_strips<5>,
+                                             multiply_lean_strips<6>};
+    const int64_t height = (product.rows - tile.row) / strips, taller = (product.rows - tile.row) % strips;
+    if (taller != 0) take(by_height.at(height - 3), taller);
+    take(by_height.at(height - 4), strips);
+  }
 }
 
 /// How far the stream of fetches moves on at each step of a tile's depth.
@@ -256,13 +293,8 @@ void multiply(const BlockProduct& product) {
                                          : product.next_panel;
     if constexpr (has_lean_strips) {
       if (columns == panel_width && product.b_depth_stride == panel_width && height >= 4 &&
-          4 * share <= panel_width) {
-        static constexpr std::array lean = {multiply_lean_strips<4>, multiply_lean_strips<5>,
-                                            multiply_lean_strips<6>};
-        const int64_t row =
-            taller == 0 ? 0 : lean.at(height - 3)(product, {0, column, next, share}, taller, panel);
-        lean.at(height - 4)(product, {row, column, next + taller * share * product.depth, share},
-                            strips - taller, panel);
+          (4 * share <= panel_width || product.halves.words != nullptr)) {
+        multiply_lean_panel(product, {0, column, next, share}, panel);
         continue;
       }
     }
@@ -395,7 +427,7 @@ void multiply_in_fours(const BlockProduct& product) {
 
 Gemm make_gemm() { return {lanes, panel_width, multiply, pack, multiply_in_fours, pack_in_fours}; }
 #else
-Gemm make_gemm() { return {lanes, panel_width, multiply, pack}; }
+Gemm make_gemm() { return {lanes, panel_width, multiply, pack, nullptr, nullptr, has_lean_strips}; }
 #endif
 
 }  // namespace plait::detail::cpu::HWY_NAMESPACE

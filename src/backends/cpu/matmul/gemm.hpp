@@ -45,6 +45,13 @@ struct RegisterEpilogue {
 
 inline constexpr std::size_t most_upcoming = 3;
 
+/// Panels of `f16` or `bf16` weights, each of `panel_rows` rows of words.
+struct HalfPanels {
+  const std::uint32_t* words = nullptr;
+  int64_t panel_rows = 0;
+  bool is_bf16 = false;
+};
+
 /// `c = a @ b`, or `c += a @ b`.
 struct BlockProduct {
   int64_t rows;
@@ -67,6 +74,8 @@ struct BlockProduct {
   /// In place of that: memory to fetch evenly during the whole product.
   std::span<const float> ahead = {};
   const RegisterEpilogue* epilogue = nullptr;
+  /// If given, `b` is scratch, which is filled from these. See `Gemm::widens`.
+  HalfPanels halves = {};
 };
 
 struct Gemm {
@@ -83,6 +92,13 @@ struct Gemm {
   void (*multiply_in_fours)(const BlockProduct& product);
   /// Arranges the `b` of `product` for that, in `depth` vectors.
   void (*pack_in_fours)(const BlockProduct& product, float* packed);
+
+  bool takes_halves = false;
+  /// Whether `product` may have `halves`.
+  bool widens(const BlockProduct& product) const {
+    return takes_halves && product.rows > 2 * int64_t{strip_rows} + 1 && product.depth % 4 == 0 &&
+           product.columns % panel_width == 0;
+  }
 };
 
 const Gemm& gemm();
