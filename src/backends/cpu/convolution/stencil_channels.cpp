@@ -182,7 +182,7 @@ class WindowFolder {
         unrolled<reach>([&](int at) {
           if ((at >= width / 2 || at >= left) && (at < reach - width / 2 || at < right)) {
             unrolled<vectors>([&](int j) {
-              const Vector value = read(pixel, j);
+              const Vector value = in_register(read(pixel, j));
               unrolled<slid>([&](int i) {
                 if (const int k = at - i * stride; k >= 0 && k < width)
                   add_product(totals[i * vectors + j], factors[k * vectors + j], value);
