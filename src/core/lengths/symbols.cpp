@@ -27,21 +27,23 @@ Polynomial Symbols::polynomial_of(const Length& length) {
   return length.term_ == nullptr ? length.value_ : *length.term_->polynomial;
 }
 
+const Term* Symbols::term_of(const Polynomial& polynomial) {
+  const auto entry = terms_.try_emplace(polynomial, Term{this, nullptr, static_cast<int>(terms_.size())}).first;
+  entry->second.polynomial = &entry->first;
+  return &entry->second;
+}
+
 std::optional<Length> Symbols::length_of(const Polynomial& polynomial) {
   const std::optional<int64_t> value = polynomial.value_at(samples_);
   if (!value || polynomial.is_constant()) return value;
-  const auto [entry, is_new] = terms_.try_emplace(polynomial, Term{this, nullptr});
-  entry->second.polynomial = &entry->first;
-  return Length(*value, &entry->second);
+  return Length(*value, term_of(polynomial));
 }
 
 Length Symbols::add_unknown(Unknown unknown, int64_t value) {
   const Polynomial itself = Polynomial::unknown(static_cast<int>(unknowns_.size()));
   unknowns_.push_back(std::move(unknown));
   samples_.push_back(value);
-  const auto entry = terms_.try_emplace(itself, Term{this, nullptr}).first;
-  entry->second.polynomial = &entry->first;
-  return {value, &entry->second};
+  return {value, term_of(itself)};
 }
 
 Lengths Symbols::add_derived(Derivation derivation) {
@@ -199,7 +201,7 @@ void Symbols::Values::find_unknowns(const Symbols& symbols, std::span<const int6
   fit_ = number == numbers.end();
 }
 
-Symbols::Values::Values(const Symbols& symbols, std::span<const int64_t> numbers) {
+Symbols::Values::Values(const Symbols& symbols, std::span<const int64_t> numbers) : known_(symbols.terms_.size()) {
   const auto passes = [&](const Comparison& guard) {
     const int64_t a = (*this)(guard.question.a), b = (*this)(guard.question.b);
     return guard.holds == (guard.question.op == Operator::less ? a < b : a == b);
@@ -220,9 +222,7 @@ Symbols::Values::Values(const Symbols& symbols, std::span<const int64_t> numbers
   }
 }
 
-int64_t Symbols::Values::operator()(const Length& length) const {
-  if (length.term_ == nullptr || unknowns_.empty()) return length.value_;
-  const Polynomial& polynomial = *length.term_->polynomial;
+int64_t Symbols::Values::evaluate(const Polynomial& polynomial) const {
   // A number that a run gives may be of any size, if the plan is pinned to it.
   const auto& [product, coefficient] = *polynomial.terms().begin();
   if (polynomial.terms().size() == 1 && product.size() == 1 && coefficient == 1) return unknowns_[product[0]];

@@ -13,6 +13,7 @@ class Symbols;
 struct Term {
   Symbols* owner;
   const Polynomial* polynomial;
+  int number;
   /// What `Length::simplified` gave after that many replacements.
   mutable Length simplified = {};
   mutable int replacements = -1;
@@ -38,13 +39,20 @@ class Symbols {
 
     /// Whether the guards hold, and no length so far has been too large.
     bool fit() const { return fit_; }
-    int64_t operator()(const Length& length) const;
+    int64_t operator()(const Length& length) const {
+      if (length.term_ == nullptr || known_.empty()) return length.value_;
+      std::optional<int64_t>& known = known_[length.term_->number];
+      return known ? *known : known.emplace(evaluate(*length.term_->polynomial));
+    }
     Ints operator()(const Lengths& lengths) const;
 
    private:
     void find_unknowns(const Symbols& symbols, std::span<const int64_t> numbers);
+    int64_t evaluate(const Polynomial& polynomial) const;
 
     Ints unknowns_;
+    /// By term. A plan names a few of them thousands of times.
+    mutable std::vector<std::optional<int64_t>> known_;
     mutable bool fit_ = true;
   };
 
@@ -87,6 +95,7 @@ class Symbols {
 
   static Symbols* owner_of(const Length& length);
   static Polynomial polynomial_of(const Length& length);
+  const Term* term_of(const Polynomial& polynomial);
   std::optional<Length> length_of(const Polynomial& polynomial);
   Length add(Unknown unknown, int64_t value);
   Lengths add_derived(Derivation derivation);

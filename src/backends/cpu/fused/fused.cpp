@@ -33,8 +33,14 @@ int transposed_axis(const Kernel& kernel) {
   return -1;
 }
 
-/// It depends on shapes alone, because it decides the order of sums.
-Tiling choose_tile(const Kernel& kernel, int64_t longest) {
+/// The axes that tiles lie along, and what those allow.
+struct TileAxes {
+  Tiling tiling;
+  int64_t widest;
+  bool is_transposing;
+};
+
+TileAxes choose_axes(const Kernel& kernel) {
   const int last = static_cast<int>(kernel.shape.size()) - 1;
   const int last_kept = kernel.kept_rank() - 1;
   Tiling tiling{.row_axis = last - 1, .column_axis = last, .shape = {2, 2}};
@@ -55,9 +61,13 @@ Tiling choose_tile(const Kernel& kernel, int64_t longest) {
     tiling.row_axis = static_cast<int>(std::max_element(kernel.shape.begin(), kernel.shape.end() - 1) -
                                        kernel.shape.begin());
   }
+  return {tiling, widest, is_transposing};
+}
 
-  const auto element_bytes =
-      static_cast<int64_t>(TileProgram(kernel, tiling).bytes_per_element() + 2 * sizeof(float));
+/// It depends on shapes alone, because it decides the order of sums. `smallest` has tiles along `axes`.
+Tiling choose_tile(const Kernel& kernel, const TileAxes& axes, const TileProgram& smallest, int64_t longest) {
+  auto [tiling, widest, is_transposing] = axes;
+  const auto element_bytes = static_cast<int64_t>(smallest.bytes_per_element() + 2 * sizeof(float));
   const int64_t capacity = std::max(tile_bytes() / element_bytes, column_multiple);
   const int64_t columns = kernel.shape.size() == 1 ? longest : kernel.shape[tiling.column_axis];
   const int64_t rows = tiling.row_axis < 0 ? 1 : kernel.shape[tiling.row_axis];
@@ -76,9 +86,9 @@ Tiling choose_tile(const Kernel& kernel, int64_t longest) {
   return tiling;
 }
 
-Tiling choose_tiling(const FusedStep& step) {
+Tiling choose_tiling(const FusedStep& step, const TileAxes& axes, const TileProgram& smallest) {
   const Kernel& first = step.kernels[0];
-  Tiling tiling = choose_tile(first, std::ranges::max(step.kernels, {}, &Kernel::rows).rows());
+  Tiling tiling = choose_tile(first, axes, smallest, std::ranges::max(step.kernels, {}, &Kernel::rows).rows());
   int64_t bytes = 0;  // Of one operand.
   for (const Kernel& kernel : step.kernels) bytes += kernel.rows() * kernel.extent() * int64_t{sizeof(float)};
   // Far enough ahead to cover the latency of memory, and in a kernel of several passes to reach the next
@@ -95,8 +105,9 @@ Tiling choose_tiling(const FusedStep& step) {
 
 class FusedTask final : public Task {
  public:
-  FusedTask(const FusedStep& step, int threads)
-      : kernels_(step.kernels), tiling_(choose_tiling(step)), program_(kernels_[0], tiling_) {
+  FusedTask(const FusedStep& step, const TileAxes& axes, int threads)
+      : kernels_(step.kernels), smallest_(TileProgram::of(kernels_[0], axes.tiling)),
+        tiling_(choose_tiling(step, axes, *smallest_)), program_(TileProgram::of(kernels_[0], tiling_)) {
     double elements = 0;
     first_tiles_ = {0};
     for (const Kernel& kernel : kernels_) {
@@ -106,16 +117,16 @@ class FusedTask final : public Task {
         tiles *= ceil_div(kernel.shape[axis], step_along(axis));
       first_tiles_.push_back(first_tiles_.back() + tiles);
     }
-    choose_threads(threads, elements * program_.cost());
+    choose_threads(threads, elements * program_->cost());
     // Several tasks a thread even out a slow core; more would only cut streams short.
     tasks_ = std::min<int64_t>(first_tiles_.back(), this->threads() == 1 ? 1 : int64_t{this->threads()} * 16);
-    reserve_for_each_thread(program_.scratch_bytes());
+    reserve_for_each_thread(program_->scratch_bytes());
   }
 
   void run(const Frame& frame) const override {
     parallel_for(frame, threads(), tasks_, [&](int64_t task, int thread) {
       Slots slots;
-      program_.prepare(slots, thread_scratch(frame, thread));
+      program_->prepare(slots, thread_scratch(frame, thread));
       int64_t tile = first_tiles_.back() * task / tasks_;
       const int64_t end = first_tiles_.back() * (task + 1) / tasks_;
       for (auto i = std::ranges::upper_bound(first_tiles_, tile) - first_tiles_.begin() - 1; tile < end;
@@ -161,20 +172,20 @@ class FusedTask final : public Task {
       position[axis] = first % tiles * step_along(axis);
       first /= tiles;
     }
-    const auto aim = [&] { program_.aim(slots, kernel, frame, std::span(position).first(rank)); };
+    const auto aim = [&] { program_->aim(slots, kernel, frame, std::span(position).first(rank)); };
     for (; count > 0; --count, advance(kernel, position, 0, kept_rank)) {
       frame.check_cancelled();
       aim();
       const TileShape shape = shape_at(kernel, position);
-      for (int phase = 0; phase < program_.phase_count(); ++phase) {
-        program_.run_rows(phase, slots, kernel.columns_are_contiguous ? shape.columns : shape.rows, frame);
-        if (!program_.has_element_work(phase)) continue;
-        program_.run_elements(phase, slots, shape, frame);
+      for (int phase = 0; phase < program_->phase_count(); ++phase) {
+        program_->run_rows(phase, slots, kernel.columns_are_contiguous ? shape.columns : shape.rows, frame);
+        if (!program_->has_element_work(phase)) continue;
+        program_->run_elements(phase, slots, shape, frame);
         if (!tiling_.recomputes) continue;
         while (advance(kernel, position, kept_rank, rank)) {
           frame.check_cancelled();
           aim();
-          program_.run_elements(phase, slots, shape_at(kernel, position), frame);
+          program_->run_elements(phase, slots, shape_at(kernel, position), frame);
         }
         aim();
       }
@@ -182,8 +193,10 @@ class FusedTask final : public Task {
   }
 
   const std::vector<Kernel>& kernels_;
+  /// Kept for the next instance to find.
+  std::shared_ptr<const TileProgram> smallest_;
   Tiling tiling_;
-  TileProgram program_;
+  std::shared_ptr<const TileProgram> program_;
   /// For each kernel, how many tiles of the kept axes come before it; then the total.
   std::vector<int64_t> first_tiles_;
   int64_t tasks_ = 1;
@@ -192,7 +205,7 @@ class FusedTask final : public Task {
 }  // namespace
 
 std::unique_ptr<Task> make_fused_task(const FusedStep& step, int threads) {
-  return std::make_unique<FusedTask>(step, threads);
+  return std::make_unique<FusedTask>(step, choose_axes(step.kernels[0]), threads);
 }
 
 }  // namespace plait::detail::cpu

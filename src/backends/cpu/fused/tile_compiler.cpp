@@ -47,6 +47,7 @@ void join_swishes(std::vector<ChainOp>& chain) {
 
 }  // namespace
 
+/// Whatever it reads of the kernel must be in `identity_of`.
 class TileCompiler {
  public:
   TileCompiler(const Kernel& kernel, const Tiling& tiling, TileProgram& program)
@@ -417,7 +418,7 @@ class TileCompiler {
 
   /// Sums the accumulator for each of `readers` that is a sum along the rows, and gives the others.
   std::vector<int> sum_in_chain(std::vector<int> readers, const std::vector<int>& list, Op& op) {
-    if (per_row_ || kernel_.columns_are_contiguous || kernel_.shape[tiling_.column_axis] <= 16)
+    if (per_row_ || kernel_.columns_are_contiguous || kernel_.shape[tiling_.column_axis] <= most_partial_sums)
       return readers;
     std::erase_if(readers, [&](int reader) {
       const Instruction& sum = code_[reader];

@@ -33,6 +33,8 @@ struct Tiling {
 /// strides.
 class TileProgram {
  public:
+  /// The instances of a plan mostly have the same ones, so it gives one that is in use if it can.
+  static std::shared_ptr<const TileProgram> of(const Kernel& kernel, Tiling tiling);
   TileProgram(const Kernel& kernel, const Tiling& tiling);
 
   std::size_t scratch_bytes() const { return scratch_bytes_; }

@@ -14,23 +14,28 @@ constexpr int64_t band_rows = 48;
 /// With several blocks of depth, the sums of this many rows wait in the second-level cache.
 constexpr int64_t most_waiting_rows = 8 * band_rows;
 
+/// The part of a matrix that starts at `(i, j)`.
+OffsetMatrix corner(const float* data, const OffsetRuns& first, int64_t i, const OffsetRuns& second, int64_t j) {
+  return {data + first.start(i) + second.start(j), first.from(i), second.from(j)};
+}
+
 class ContractionTask final : public Task {
  public:
   ContractionTask(const ContractionStep& step, int threads)
       : step_(step),
-        depth_(step.depth()),
-        a_rows_(offsets_of(step.a.free)),
-        a_depth_(offsets_of(step.a.depth)) {
+        depth_(step.depth()) {
     const auto work = static_cast<double>(step.batches() * std::max<int64_t>(step.rows(), 4) *
                                           round_up(step.columns(), gemm_.lanes));
     choose_threads(threads, work * static_cast<double>(step.depth() + 16) / (2 * gemm_.lanes));
     if (step.packing) narrow_.emplace(Packing::of(*step.packing));
     choose_packing();
     choose_blocks();
+    a_rows_ = {step.a.free, std::min(row_block_, 2 * band_rows)};
+    a_depth_ = {step.a.depth, depth_block_};
     if (is_in_fours_) fours_scratch_ = reserve_for_each_thread(depth_block_ * gemm_.lanes * sizeof(float));
     if (packs_b_) {
-      b_depth_ = offsets_of(step.b.depth);
-      b_columns_ = offsets_of(step.b.free);
+      b_depth_ = {step.b.depth, depth_block_};
+      b_columns_ = {step.b.free, column_block_};
     }
     if (packs_b_ || narrow_)
       b_scratch_ = reserve_for_each_thread(depth_block_ * column_block_ * sizeof(float));
@@ -145,7 +150,7 @@ class ContractionTask final : public Task {
   void aim_at_b(BlockProduct& product, const float* b, const Block& block, int64_t k, float* scratch) const {
     const int64_t depth = depth_, width = gemm_.panel_width;
     if (packs_b_)
-      gemm_.pack({b, &b_depth_[k], &b_columns_[block.column]}, product.depth, block.columns, width, scratch);
+      gemm_.pack(corner(b, b_depth_, k, b_columns_, block.column), product.depth, block.columns, width, scratch);
     if (narrow_) {
       const int64_t rows = narrow_->panel_rows;
       const auto* panels = reinterpret_cast<const std::uint32_t*>(b) + block.column * rows;
@@ -200,10 +205,10 @@ class ContractionTask final : public Task {
       for (int64_t row = block.row; row < end_row; row += band_) {
         frame.check_cancelled();
         product.rows = std::min(band_, end_row - row);
-        product.a = {a, &a_rows_[row], &a_depth_[k]};
+        product.a = corner(a, a_rows_, row, a_depth_, k);
         if (packs_a_) {
           auto* packed = thread_scratch<float>(frame, thread, a_scratch_);
-          gemm_.pack({a, &a_depth_[k], &a_rows_[row]}, product.depth, product.rows, band_rows, packed);
+          gemm_.pack(corner(a, a_depth_, k, a_rows_, row), product.depth, product.rows, band_rows, packed);
           product.a = {packed, band_rows_.data(), band_depth_.data()};
         }
         if (epilogue_->only_stores()) {
@@ -230,7 +235,7 @@ class ContractionTask final : public Task {
   const Gemm& gemm_ = gemm();
   const ContractionStep& step_;
   int64_t depth_;
-  Offsets a_rows_, a_depth_, b_depth_, b_columns_;
+  OffsetRuns a_rows_, a_depth_, b_depth_, b_columns_;
   Offsets band_rows_, band_depth_;  ///< The offsets of a packed band of `a`.
   /// For weights that are decoded, a block at a time.
   std::optional<PanelLayout> narrow_;

@@ -49,7 +49,7 @@ class Epilogue {
   const Kernel& kernel_;
   int64_t stride_;
   std::optional<LayerEpilogue> layer_;
-  std::optional<TileProgram> program_;
+  std::shared_ptr<const TileProgram> program_;
   std::vector<int> fetched_;
 };
 

@@ -1,13 +1,22 @@
 #include "backends/cpu/support/table.hpp"
 
 #include "core/memory/device_driver.hpp"
+#include "core/process/made_once.hpp"
 
 namespace plait::detail::cpu {
+namespace {
 
-void* allocate_table(std::size_t bytes) { return host_driver().allocate(bytes); }
+/// An instance has hundreds of smaller ones, for which an aligned block would cost more than the contents.
+constexpr std::size_t least_counted_bytes = 1024;
+
+}  // namespace
+
+void* allocate_table(std::size_t bytes) {
+  return bytes < least_counted_bytes ? operator new(bytes) : host_driver().allocate(bytes);
+}
 
 void release_table(void* table, std::size_t bytes) noexcept {
-  host_driver().release(static_cast<std::byte*>(table), bytes);
+  bytes < least_counted_bytes ? operator delete(table) : host_driver().release(static_cast<std::byte*>(table), bytes);
 }
 
 Offsets offsets_of(const Window& window) {
@@ -16,11 +25,29 @@ Offsets offsets_of(const Window& window) {
   // Each axis, from the last, repeats what the later ones have filled.
   int64_t filled = 1;
   for (auto axis = window.shape.size(); axis-- > 0;) {
-    for (int64_t i = filled; i < filled * window.shape[axis]; ++i)
-      offsets[i] = offsets[i - filled] + window.strides[axis];
-    filled *= window.shape[axis];
+    const int64_t count = window.shape[axis], stride = window.strides[axis];
+    for (int64_t i = 1; i < count; ++i) {
+      for (int64_t j = 0; j < filled; ++j) offsets[i * filled + j] = offsets[j] + i * stride;
+    }
+    filled *= count;
   }
   return offsets;
+}
+
+Offsets multiples(int64_t count, int64_t step) {
+  Offsets offsets(count);
+  for (int64_t i = 0; i < count; ++i) offsets[i] = i * step;
+  return offsets;
+}
+
+OffsetRuns::OffsetRuns(const Window& window, int64_t longest) : is_whole_(window.shape.size() != 1) {
+  const Ints& in_order = made_once([] { return sequence(0, 1024); });
+  if (!is_whole_) step_ = window.strides[0];
+  if (step_ == 1 && longest <= std::ssize(in_order)) {
+    in_order_ = in_order.data();
+  } else {
+    own_ = is_whole_ ? offsets_of(window) : multiples(longest, step_);
+  }
 }
 
 }  // namespace plait::detail::cpu

@@ -26,6 +26,24 @@ using Offsets = Table<int64_t>;
 /// The offsets of the elements of a window, in row-major order.
 Offsets offsets_of(const Window& window);
 /// The first `count` multiples of `step`.
-inline Offsets multiples(int64_t count, int64_t step = 1) { return offsets_of({{count}, {step}}); }
+Offsets multiples(int64_t count, int64_t step = 1);
+
+/// The same for a kernel that takes at most `longest` of them at a time. Evenly spaced ones then need no
+/// table of the whole.
+class OffsetRuns {
+ public:
+  OffsetRuns() = default;
+  OffsetRuns(const Window& window, int64_t longest);
+
+  /// Element `first + i` is at `start(first) + from(first)[i]`.
+  int64_t start(int64_t first) const { return first * step_; }
+  const int64_t* from(int64_t first) const { return is_whole_ ? own_.data() + first : own_.empty() ? in_order_ : own_.data(); }
+
+ private:
+  bool is_whole_ = false;
+  int64_t step_ = 0;
+  Offsets own_;
+  const int64_t* in_order_ = nullptr;
+};
 
 }  // namespace plait::detail::cpu
