@@ -72,8 +72,8 @@ std::optional<Error> Engine::compilation_error() const {
 
 void Engine::reclaim() {
   arenas_.clear();
-  open_plans_.keep_only_latest();
   if (const std::shared_ptr<const Plan> latest = plans_.keep_only_latest()) latest->frames().clear();
+  open_plans_.keep_only_latest();
 }
 
 std::shared_ptr<const Plan> Engine::specialize(const InputShapes& shapes) {

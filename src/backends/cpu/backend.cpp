@@ -174,6 +174,7 @@ class CpuBackend final : public Backend {
     pay_for_tables(step);
     return std::make_unique<TaskDraft>(make_task(step, threads_));
   }
+  bool drafts_from_step_alone() const override { return true; }
   std::unique_ptr<LoadedProgram> load(const Program& program) const override {
     return std::make_unique<CpuProgram>(program, threads_);
   }

@@ -12,7 +12,7 @@ std::optional<ContractionStep> as_fixed(const OpenContraction& step) {
        {&step.a.batch, &step.a.free, &step.a.depth, &step.b.batch, &step.b.free, &step.b.depth})
     all = joined(all, window->shape, window->strides);
   if (step.form || !all.are_fixed()) return std::nullopt;
-  return std::get<ContractionStep>(instantiate({.work = step}, {}).work);
+  return std::get<ContractionStep>(instantiate({.work = step}).work);
 }
 
 Follower::Follower(const Kernel& kernel, const ContractionStep& step) {

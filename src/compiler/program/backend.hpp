@@ -62,6 +62,8 @@ class Target {
   virtual std::unique_ptr<const Draft> draft(const Program& /*program*/, const Step& /*step*/) const {
     return nullptr;
   }
+  /// Whether a draft still holds when only the rest of its program has changed.
+  virtual bool drafts_from_step_alone() const { return false; }
   /// Whether it runs steps side by side, and so needs their `after`.
   virtual bool overlaps_steps() const { return false; }
   /// Arena buffers smaller than this are never reused, so that they do not order independent steps.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <set>
 
@@ -33,13 +34,15 @@ std::size_t draft_step(Program& program, int index, const Target& target) {
   if (const auto* call = std::get_if<CallStep>(&step.work); call != nullptr && call->is_hosted())
     return call->bodies.empty() ? 0 : std::ranges::max(call->bodies, {}, &Program::arena_bytes)->arena_bytes;
   check_cancelled();
-  const std::unique_ptr<const Draft>& draft = program.drafts[index] = target.draft(program, step);
+  std::unique_ptr<const Draft>& draft = program.drafts[index];
+  if (!draft) draft = target.draft(program, step);
   return draft ? draft->scratch_bytes() : 0;
 }
 
 /// The arena buffers that some step uses, in the order of their first use.
 std::vector<Tenant> find_tenants(Program& program) {
   std::vector<Tenant> tenants;
+  tenants.reserve(program.buffers.size());
   std::vector<int> tenant_of(program.buffers.size(), -1);
   for (int step = 0; step < std::ssize(program.steps); ++step) {
     const int end = end_of_step(program, step);
@@ -66,27 +69,56 @@ std::vector<Tenant> find_tenants(Program& program) {
   return tenants;
 }
 
+/// The tenants that have been placed. Few are alive at once, so they are listed by periods of some steps.
+class Placed {
+ public:
+  explicit Placed(std::span<Tenant* const> tenants) {
+    int64_t steps = 0, lives = 0;
+    for (const Tenant* tenant : tenants) {
+      steps = std::max<int64_t>(steps, tenant->last_step + 1);
+      lives += tenant->last_step + 1 - tenant->first_step;
+    }
+    // About as long as a life, so that each is in a few lists.
+    shift_ = std::bit_width(static_cast<std::size_t>(lives) / std::max<std::size_t>(tenants.size(), 1));
+    latest_.resize((steps >> shift_) + 1, -1);
+    links_.reserve(2 * tenants.size() + (lives >> shift_));
+  }
+
+  /// Adds `tenant`, and gives the earlier ones that are alive with it, from the lowest.
+  std::span<const Tenant* const> add(const Tenant& tenant) {
+    neighbours_.clear();
+    for (int period = tenant.first_step >> shift_; period <= tenant.last_step >> shift_; ++period) {
+      for (int link = latest_[period]; link >= 0; link = links_[link].previous) {
+        const Tenant* other = links_[link].tenant;
+        const int start = std::max(other->first_step, tenant.first_step);
+        if (start >> shift_ == period && start <= std::min(other->last_step, tenant.last_step))
+          neighbours_.push_back(other);
+      }
+      links_.push_back({&tenant, std::exchange(latest_[period], static_cast<int>(links_.size()))});
+    }
+    std::ranges::sort(neighbours_, {}, &Tenant::begin);
+    return neighbours_;
+  }
+
+ private:
+  struct Link {
+    const Tenant* tenant;
+    int previous;
+  };
+
+  int shift_ = 0;
+  /// By period, the link that ends its list.
+  std::vector<int> latest_;
+  std::vector<Link> links_;
+  std::vector<const Tenant*> neighbours_;
+};
+
 /// Largest first, each in the lowest gap between those that are alive with it.
 void place_by_size(std::vector<Tenant*> tenants) {
   std::ranges::stable_sort(tenants, std::greater(), &Tenant::size);
-  // Few are alive at once, so each is compared only with those that share a period of some steps with it.
-  constexpr int period = 32;
-  int steps = 0;
-  for (const Tenant* tenant : tenants) steps = std::max(steps, tenant->last_step + 1);
-  std::vector<std::vector<const Tenant*>> placed(ceil_div(steps, period));
-  std::vector<const Tenant*> neighbours;
+  Placed placed(tenants);
   for (Tenant* tenant : tenants) {
-    neighbours.clear();
-    for (int index = tenant->first_step / period; index <= tenant->last_step / period; ++index) {
-      for (const Tenant* other : placed[index]) {
-        const int start = std::max(other->first_step, tenant->first_step);
-        if (start / period == index && start <= std::min(other->last_step, tenant->last_step))
-          neighbours.push_back(other);
-      }
-      placed[index].push_back(tenant);
-    }
-    std::ranges::sort(neighbours, {}, &Tenant::begin);
-    for (const Tenant* other : neighbours) {
+    for (const Tenant* other : placed.add(*tenant)) {
       if (other->begin >= tenant->end()) break;
       tenant->begin = std::max(tenant->begin, other->end());
     }
@@ -232,8 +264,9 @@ void order_steps(Program& program, const std::vector<Tenant>& tenants) {
 
 void plan_memory(Program& program, const Target& target) {
   program.mark_written_buffers();
-  program.drafts.resize(program.steps.size());
+  program.arena_bytes = 0;
   for (int index = 0; Step & step : program.steps) {
+    step.after.clear();
     step.scratch = static_cast<int>(program.buffers.size());
     if (const std::size_t bytes = draft_step(program, index++, target); bytes != 0) {
       program.buffers.push_back({.bytes = bytes, .is_written = true});

@@ -147,8 +147,7 @@ int last_long_work(const OpenProgram& program, const std::vector<Commit>& commit
     };
     choose({bytes}, size_class);
     if (bytes.sample() < least_bytes) continue;
-    if ((seconds += target.seconds(instantiate(step, {}))) > longest_wait_seconds)
-      return static_cast<int>(index);
+    if ((seconds += target.seconds(instantiate(step))) > longest_wait_seconds) return static_cast<int>(index);
   }
   return -1;
 }

@@ -28,7 +28,8 @@ Polynomial Symbols::polynomial_of(const Length& length) {
 }
 
 const Term* Symbols::term_of(const Polynomial& polynomial) {
-  const auto entry = terms_.try_emplace(polynomial, Term{this, nullptr, static_cast<int>(terms_.size())}).first;
+  const auto entry =
+      terms_.try_emplace(polynomial, Term{this, nullptr, static_cast<int>(terms_.size())}).first;
   entry->second.polynomial = &entry->first;
   return &entry->second;
 }
@@ -201,7 +202,8 @@ void Symbols::Values::find_unknowns(const Symbols& symbols, std::span<const int6
   fit_ = number == numbers.end();
 }
 
-Symbols::Values::Values(const Symbols& symbols, std::span<const int64_t> numbers) : known_(symbols.terms_.size()) {
+Symbols::Values::Values(const Symbols& symbols, std::span<const int64_t> numbers)
+    : known_(symbols.terms_.size()) {
   const auto passes = [&](const Comparison& guard) {
     const int64_t a = (*this)(guard.question.a), b = (*this)(guard.question.b);
     return guard.holds == (guard.question.op == Operator::less ? a < b : a == b);

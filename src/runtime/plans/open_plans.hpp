@@ -1,6 +1,7 @@
 #pragma once
 
 #include "compiler/compiler.hpp"
+#include "compiler/program/instance.hpp"
 #include "plait/executable.hpp"
 #include "runtime/plans/plan.hpp"
 
@@ -28,14 +29,27 @@ class OpenPlans {
 
     bool operator==(const Kind&) const = default;
   };
+  /// The instance that was given up last, for the next new shape to fill.
+  class Spare {
+   public:
+    std::unique_ptr<Instance> exchange(std::unique_ptr<Instance> instance) {
+      const BriefLock lock(this);
+      return std::exchange(instance_, std::move(instance));
+    }
+
+   private:
+    std::unique_ptr<Instance> instance_;
+  };
   struct Entry {
     Kind kind;
     std::unique_ptr<const Compiled> compiled;
     std::shared_ptr<const Plan::Common> common;
+    std::shared_ptr<Spare> spare;
   };
   using Entries = std::vector<std::shared_ptr<const Entry>>;
 
-  std::shared_ptr<const Program> program_of(const Compiled& compiled, const Symbols::Values& values) const;
+  std::shared_ptr<const Program> program_of(const Compiled& compiled, const Symbols::Values& values,
+                                            const std::shared_ptr<Spare>& spare) const;
   std::shared_ptr<const Plan> load(const std::shared_ptr<const Entry>& entry,
                                    std::shared_ptr<const Program> program);
   Entries entries() const;

@@ -176,18 +176,10 @@ def selecting(graph):
     return [plait.non_zero(x > 0), plait.unique(plait.floor(x * 9)).counts, plait.gather(boxes, kept)], []
 
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        encoder,
-        u_net,
-        resizing,
-        recurrent,
-        scanning,
-        training,
-        selecting,
-    ],
-)
+MODELS = [encoder, u_net, resizing, recurrent, scanning, training, selecting]
+
+
+@pytest.mark.parametrize("model", MODELS)
 def test_a_model_needs_few_plans(model, fused_device):
     require(fused_device)
     executables = []
@@ -205,6 +197,19 @@ def test_a_model_needs_few_plans(model, fused_device):
             for result, expected in zip(results, reference.run(feeds), strict=True):
                 assert_close(result, expected.numpy(), 30, scale=1)
     assert ours.plan_count <= (8 if model in (u_net, selecting) else 4)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_an_instance_that_is_filled_again_gives_the_bits_of_a_new_one(model, fused_device):
+    require(fused_device)
+    outputs, _ = model(plait.Graph())
+    few, many = (plait.compile(outputs, device=fused_device, max_plans=count) for count in (2, 64))
+    lengths = {"batch": 3, "n": 17, "m": 20}
+    for turn in range(12 if fused_device == "cpu" else 6):
+        lengths[list(lengths)[turn % 3]] += turn % 3 + 1
+        feeds = {"x": random([lengths.get(length, length) for length in few.inputs[0].shape], seed=turn)}
+        for result, expected in zip(few.run(feeds), many.run(feeds), strict=True):
+            assert_same(result, expected.numpy())
 
 
 def test_a_fed_value_that_decides_a_shape_needs_no_plan_of_its_own(fused_device):

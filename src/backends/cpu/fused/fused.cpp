@@ -88,7 +88,8 @@ Tiling choose_tile(const Kernel& kernel, const TileAxes& axes, const TileProgram
 
 Tiling choose_tiling(const FusedStep& step, const TileAxes& axes, const TileProgram& smallest) {
   const Kernel& first = step.kernels[0];
-  Tiling tiling = choose_tile(first, axes, smallest, std::ranges::max(step.kernels, {}, &Kernel::rows).rows());
+  Tiling tiling =
+      choose_tile(first, axes, smallest, std::ranges::max(step.kernels, {}, &Kernel::rows).rows());
   int64_t bytes = 0;  // Of one operand.
   for (const Kernel& kernel : step.kernels) bytes += kernel.rows() * kernel.extent() * int64_t{sizeof(float)};
   // Far enough ahead to cover the latency of memory, and in a kernel of several passes to reach the next
@@ -106,8 +107,10 @@ Tiling choose_tiling(const FusedStep& step, const TileAxes& axes, const TileProg
 class FusedTask final : public Task {
  public:
   FusedTask(const FusedStep& step, const TileAxes& axes, int threads)
-      : kernels_(step.kernels), smallest_(TileProgram::of(kernels_[0], axes.tiling)),
-        tiling_(choose_tiling(step, axes, *smallest_)), program_(TileProgram::of(kernels_[0], tiling_)) {
+      : kernels_(step.kernels),
+        smallest_(TileProgram::of(kernels_[0], axes.tiling)),
+        tiling_(choose_tiling(step, axes, *smallest_)),
+        program_(TileProgram::of(kernels_[0], tiling_)) {
     double elements = 0;
     first_tiles_ = {0};
     for (const Kernel& kernel : kernels_) {

@@ -17,16 +17,19 @@ Ints identity_of(const Kernel& kernel, const Tiling& tiling) {
   // Only prefetches ask for more of the length than whether it is short.
   const int64_t columns = kernel.shape[tiling.column_axis];
   add(kernel.reduced_rank, kernel.columns_are_contiguous,
-      tiling.prefetch_distance != 0 ? columns : std::min(columns, most_partial_sums + 1), kernel.accesses.size());
+      tiling.prefetch_distance != 0 ? columns : std::min(columns, most_partial_sums + 1),
+      kernel.accesses.size());
   for (const KernelAccess& access : kernel.accesses) {
     add(tiling.row_axis < 0 ? 0 : access.strides[tiling.row_axis], access.strides[tiling.column_axis],
         access.strides.back(), access.index_stride);
   }
   for (const Instruction& code : kernel.instructions) {
-    const auto bytes = std::array<std::uint8_t, 8>{
-        static_cast<std::uint8_t>(code.kind), static_cast<std::uint8_t>(code.op), static_cast<std::uint8_t>(code.dtype),
-        code.per_row, static_cast<std::uint8_t>(code.constant.index())};
-    add(std::bit_cast<int64_t>(bytes), pair(code.operands[0], code.operands[1]), pair(code.operands[2], code.access), code.check);
+    const auto bytes =
+        std::array<std::uint8_t, 8>{static_cast<std::uint8_t>(code.kind), static_cast<std::uint8_t>(code.op),
+                                    static_cast<std::uint8_t>(code.dtype), code.per_row,
+                                    static_cast<std::uint8_t>(code.constant.index())};
+    add(std::bit_cast<int64_t>(bytes), pair(code.operands[0], code.operands[1]),
+        pair(code.operands[2], code.access), code.check);
     std::visit([&](auto number) { add(std::bit_cast<int64_t>(number)); }, code.constant);
   }
   return words;
@@ -45,7 +48,8 @@ std::shared_ptr<const TileProgram> TileProgram::of(const Kernel& kernel, Tiling 
   Ints identity = identity_of(kernel, tiling);
   // Two that meet in one place cost a compilation, and nothing else.
   auto& in_use = made_once([] { return std::vector<std::weak_ptr<const Shared>>(4096); });
-  const std::string_view bytes(reinterpret_cast<const char*>(identity.data()), identity.size() * sizeof(int64_t));
+  const std::string_view bytes(reinterpret_cast<const char*>(identity.data()),
+                               identity.size() * sizeof(int64_t));
   std::weak_ptr<const Shared>& place = in_use[std::hash<std::string_view>()(bytes) % in_use.size()];
   std::shared_ptr<const Shared> shared;
   {

@@ -15,15 +15,14 @@ constexpr int64_t band_rows = 48;
 constexpr int64_t most_waiting_rows = 8 * band_rows;
 
 /// The part of a matrix that starts at `(i, j)`.
-OffsetMatrix corner(const float* data, const OffsetRuns& first, int64_t i, const OffsetRuns& second, int64_t j) {
+OffsetMatrix corner(const float* data, const OffsetRuns& first, int64_t i, const OffsetRuns& second,
+                    int64_t j) {
   return {data + first.start(i) + second.start(j), first.from(i), second.from(j)};
 }
 
 class ContractionTask final : public Task {
  public:
-  ContractionTask(const ContractionStep& step, int threads)
-      : step_(step),
-        depth_(step.depth()) {
+  ContractionTask(const ContractionStep& step, int threads) : step_(step), depth_(step.depth()) {
     const auto work = static_cast<double>(step.batches() * std::max<int64_t>(step.rows(), 4) *
                                           round_up(step.columns(), gemm_.lanes));
     choose_threads(threads, work * static_cast<double>(step.depth() + 16) / (2 * gemm_.lanes));
@@ -150,7 +149,8 @@ class ContractionTask final : public Task {
   void aim_at_b(BlockProduct& product, const float* b, const Block& block, int64_t k, float* scratch) const {
     const int64_t depth = depth_, width = gemm_.panel_width;
     if (packs_b_)
-      gemm_.pack(corner(b, b_depth_, k, b_columns_, block.column), product.depth, block.columns, width, scratch);
+      gemm_.pack(corner(b, b_depth_, k, b_columns_, block.column), product.depth, block.columns, width,
+                 scratch);
     if (narrow_) {
       const int64_t rows = narrow_->panel_rows;
       const auto* panels = reinterpret_cast<const std::uint32_t*>(b) + block.column * rows;

@@ -36,7 +36,8 @@ Epilogue::Epilogue(const Kernel& kernel, TileShape largest, int64_t stride, bool
   }
   if (fuses_in_registers) layer_ = match_for_registers(kernel);
   if (!layer_)
-    program_ = TileProgram::of(kernel, {.row_axis = 1, .column_axis = 2, .shape = largest, .product_stride = stride});
+    program_ = TileProgram::of(kernel,
+                               {.row_axis = 1, .column_axis = 2, .shape = largest, .product_stride = stride});
   for (const Instruction& instruction : kernel.instructions) {
     if (instruction.access < 0 || instruction.dtype != f32) continue;
     const Strides& strides = kernel.accesses[instruction.access].strides;

@@ -16,7 +16,8 @@ void* allocate_table(std::size_t bytes) {
 }
 
 void release_table(void* table, std::size_t bytes) noexcept {
-  bytes < least_counted_bytes ? operator delete(table) : host_driver().release(static_cast<std::byte*>(table), bytes);
+  bytes < least_counted_bytes ? operator delete(table)
+                              : host_driver().release(static_cast<std::byte*>(table), bytes);
 }
 
 Offsets offsets_of(const Window& window) {

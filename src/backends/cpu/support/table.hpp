@@ -37,7 +37,9 @@ class OffsetRuns {
 
   /// Element `first + i` is at `start(first) + from(first)[i]`.
   int64_t start(int64_t first) const { return first * step_; }
-  const int64_t* from(int64_t first) const { return is_whole_ ? own_.data() + first : own_.empty() ? in_order_ : own_.data(); }
+  const int64_t* from(int64_t first) const {
+    return is_whole_ ? own_.data() + first : own_.empty() ? in_order_ : own_.data();
+  }
 
  private:
   bool is_whole_ = false;
