@@ -4,20 +4,11 @@
 #include "core/process/made_once.hpp"
 
 namespace plait::detail::cpu {
-namespace {
 
-/// An instance has hundreds of smaller ones, for which an aligned block would cost more than the contents.
-constexpr std::size_t least_counted_bytes = 1024;
-
-}  // namespace
-
-void* allocate_table(std::size_t bytes) {
-  return bytes < least_counted_bytes ? operator new(bytes) : host_driver().allocate(bytes);
-}
+void* allocate_table(std::size_t bytes) { return host_driver().allocate(bytes); }
 
 void release_table(void* table, std::size_t bytes) noexcept {
-  bytes < least_counted_bytes ? operator delete(table)
-                              : host_driver().release(static_cast<std::byte*>(table), bytes);
+  host_driver().release(static_cast<std::byte*>(table), bytes);
 }
 
 Offsets offsets_of(const Window& window) {

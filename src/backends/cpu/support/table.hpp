@@ -14,8 +14,18 @@ template <class T>
 struct TableAllocator {
   using value_type = T;  // NOLINT(readability-identifier-naming)
 
-  T* allocate(std::size_t count) { return static_cast<T*>(allocate_table(count * sizeof(T))); }
-  void deallocate(T* table, std::size_t count) noexcept { release_table(table, count * sizeof(T)); }
+  /// An instance has hundreds of short ones, for which a counted block would cost more than the contents.
+  static bool is_short(std::size_t count) {
+    return alignof(T) == alignof(int64_t) && count * sizeof(T) < 1024;
+  }
+
+  T* allocate(std::size_t count) {
+    return is_short(count) ? std::allocator<T>().allocate(count)
+                           : static_cast<T*>(allocate_table(count * sizeof(T)));
+  }
+  void deallocate(T* table, std::size_t count) noexcept {
+    is_short(count) ? std::allocator<T>().deallocate(table, count) : release_table(table, count * sizeof(T));
+  }
   bool operator==(const TableAllocator&) const = default;
 };
 
