@@ -412,7 +412,10 @@ std::optional<Tensors> rewrite_sliding(const Call& call,
   if (call.node().is(Op::convolution_gradient)) return rewrite_gradient(call, problem);
   const std::optional<Tensor> y = convolve(problem, call[1], is_weight(call[1]));
   if (!y) return std::nullopt;
-  return problem.to_caller(call.has(2) ? *y + call[2].reshape({-1, 1, 1}) : *y);
+  if (!call.has(2)) return problem.to_caller(*y);
+  // Fused, the rounding of a bias in training would be repeated for every pixel.
+  const Tensor bias = node_of(call[2]).is(Op::cast) ? call[2].contiguous() : call[2];
+  return problem.to_caller(*y + bias.reshape({-1, 1, 1}));
 }
 
 std::unique_ptr<Task> make_stencil_task(const Stencil& stencil, const ContractionStep& step, int threads) {

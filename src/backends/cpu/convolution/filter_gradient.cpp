@@ -102,10 +102,10 @@ class WinogradGradientTask final : public Task {
     choose_threads(
         threads,
         static_cast<double>(tiles_ * points * stencil_.group_inputs * stencil_.group_outputs) / (2 * lanes));
-    inputs_ = reserve_for_each_thread(points * tile_stride * sizeof(float));
-    gradients_ = reserve_for_each_thread(points * tile_stride * sizeof(float));
-    sums_ = reserve_for_each_thread(points * sum_stride * sizeof(float));
-    filters_ = reserve_for_each_thread(taps * block * block * sizeof(float));
+    inputs_ = reserve_for_each_thread(points * input_stride_ * sizeof(float));
+    gradients_ = reserve_for_each_thread(points * gradient_stride_ * sizeof(float));
+    sums_ = reserve_for_each_thread(points * sum_stride_ * sizeof(float));
+    filters_ = reserve_for_each_thread(taps * rows_ * columns_ * sizeof(float));
     const Array transform = winograd_filter_transform(std::array<double, 5>{0, p, -p, q, -q});
     std::ranges::copy(transform.values<const float>(), to_taps_.begin());
   }
@@ -123,7 +123,7 @@ class WinogradGradientTask final : public Task {
                       ((part * stencil_.group_outputs + output) * stencil_.group_inputs + input) * taps;
       const std::array<TileView, 2> views = {
           {{reinterpret_cast<std::byte*>(result), stencil_.group_inputs * taps, 1},
-           {thread_scratch(frame, thread, filters_), 1, block}}};
+           {thread_scratch(frame, thread, filters_), 1, columns_}}};
       transpose_({channels.columns, channels.rows * taps}, views.data());
     });
   }
@@ -132,10 +132,8 @@ class WinogradGradientTask final : public Task {
   static constexpr int tile = 4, side = 6, points = 36;
   /// AVX-512 comes with a second-level cache of a megabyte or more.
   static constexpr int64_t block = lanes >= 16 ? 64 : 32, tiles_at_once = 24;
-  /// An odd number of cache lines apart, the points fall in different sets.
-  static constexpr int64_t tile_stride = tiles_at_once * block + 16, sum_stride = block * block + 16;
 
-  /// Leaves `[input channel, tap, block]` in the filters' scratch.
+  /// Leaves `[input channel, tap, output]` in the filters' scratch.
   void sum_tiles(const Frame& frame, int thread, const Block& channels, int64_t index, int64_t end) const {
     float *inputs = thread_scratch<float>(frame, thread, inputs_),
           *gradients = thread_scratch<float>(frame, thread, gradients_),
@@ -143,28 +141,28 @@ class WinogradGradientTask final : public Task {
           *filters = thread_scratch<float>(frame, thread, filters_);
     const TileReader<tile>& reader = channels.rows == block ? whole_reader_ : last_reader_;
     const int64_t columns = round_up(channels.columns, lanes), width = gemm_.panel_width;
-    fill(filters, channels.rows * taps * block, 0);
+    fill(filters, channels.rows * taps * columns_, 0);
     bool has_sums = false;
     while (index < end) {
       frame.check_cancelled();
       int64_t count = 0;
       for (; index < end && count < tiles_at_once; ++index) {
-        float *own_input = inputs + count * block, *own_gradient = gradients + count * block;
+        float *own_input = inputs + count * rows_, *own_gradient = gradients + count * columns_;
         const bool is_even = reader.transform(frame.at<const float>(step_.inputs[0]) + channels.row, index,
-                                              own_input, tile_stride);
+                                              own_input, input_stride_);
         read_gradient(frame, channels, index, is_even, own_gradient);
         count += is_even ? 1 : 0;
         for (int tap = 0; !is_even && tap < taps; ++tap) {
           gemm_.multiply({channels.rows,
                           columns,
                           int64_t{tile} * tile,
-                          {own_input + (tap / 3 * side + tap % 3) * tile_stride, in_order_.data(),
+                          {own_input + (tap / 3 * side + tap % 3) * input_stride_, in_order_.data(),
                            window_starts_.data()},
                           own_gradient,
-                          tile_stride,
+                          gradient_stride_,
                           width,
-                          filters + tap * block,
-                          taps * block,
+                          filters + tap * columns_,
+                          taps * columns_,
                           true});
         }
       }
@@ -172,12 +170,12 @@ class WinogradGradientTask final : public Task {
         gemm_.multiply({channels.rows,
                         columns,
                         count,
-                        {inputs + point * tile_stride, in_order_.data(), tile_starts_.data()},
-                        gradients + point * tile_stride,
-                        block,
+                        {inputs + point * input_stride_, in_order_.data(), tile_starts_.data()},
+                        gradients + point * gradient_stride_,
+                        columns_,
                         width,
-                        sums + point * sum_stride,
-                        block,
+                        sums + point * sum_stride_,
+                        columns_,
                         has_sums});
       }
       has_sums |= count > 0;
@@ -187,11 +185,11 @@ class WinogradGradientTask final : public Task {
                       columns,
                       points,
                       {to_taps_.data(), in_order_.data(), point_rows_.data()},
-                      sums + row * block,
-                      sum_stride,
+                      sums + row * columns_,
+                      sum_stride_,
                       width,
-                      filters + row * taps * block,
-                      block,
+                      filters + row * taps * columns_,
+                      columns_,
                       true});
     }
   }
@@ -216,14 +214,14 @@ class WinogradGradientTask final : public Task {
       });
       if (HWY_UNLIKELY(!at_points)) {
         unrolled<tile * tile>(
-            [&](int k) { store(y[k / tile * side + k % tile], to + k * tile_stride + channel); });
+            [&](int k) { store(y[k / tile * side + k % tile], to + k * gradient_stride_ + channel); });
         continue;
       }
       unrolled<tile>([&](int row) { spread_to_points<1>(y + row * side); });
       unrolled<side>([&](int column) {
         spread_to_points<side>(y + column);
         unrolled<side>([&](int row) {
-          store(y[row * side + column], to + (row * side + column) * tile_stride + channel);
+          store(y[row * side + column], to + (row * side + column) * gradient_stride_ + channel);
         });
       });
     }
@@ -233,11 +231,17 @@ class WinogradGradientTask final : public Task {
   const CallStep& step_;
   Stencil stencil_;
   int64_t tiles_ = stencil_.images * ceil_div(stencil_.output[0], tile) * ceil_div(stencil_.output[1], tile);
+  /// The channels of the largest block.
+  int64_t rows_ = std::min(block, round_up(stencil_.group_inputs, lanes)),
+          columns_ = std::min(block, round_up(stencil_.group_outputs, lanes));
+  /// An odd number of cache lines apart, the points fall in different sets.
+  int64_t input_stride_ = tiles_at_once * rows_ + 16, gradient_stride_ = tiles_at_once * columns_ + 16,
+          sum_stride_ = round_up(rows_ * columns_, 32) + 16;
   TileReader<tile> whole_reader_{stencil_, block}, last_reader_{stencil_, stencil_.group_inputs % block};
   std::array<float, std::size_t{points} * taps> to_taps_ = {};
-  Offsets in_order_ = multiples(block), tile_starts_ = multiples(tiles_at_once, block),
+  Offsets in_order_ = multiples(block), tile_starts_ = multiples(tiles_at_once, rows_),
           point_rows_ = multiples(points, taps);
-  Offsets window_starts_ = offsets_of({{tile, tile}, {side * tile_stride, tile_stride}});
+  Offsets window_starts_ = offsets_of({{tile, tile}, {side * input_stride_, input_stride_}});
   TileLoop transpose_ = transposing_copy();
   std::size_t inputs_ = 0, gradients_ = 0, sums_ = 0, filters_ = 0;
 };

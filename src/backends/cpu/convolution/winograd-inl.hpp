@@ -65,13 +65,14 @@ class TileReader {
     const int64_t image = index / tiles_across_ / tiles_down_;
     const int64_t top = index / tiles_across_ % tiles_down_ * tile - stencil_.before[0];
     const int64_t left = index % tiles_across_ * tile - stencil_.before[1];
-    const int64_t ahead = (side + tile) * stencil_.group_inputs;  // What the tile after next adds.
+    const int64_t apart = stencil_.group_inputs;
+    const float* corner = images + ((image * height + top) * width + left) * apart;
     Patch pixels;
-    for (int64_t y = top, i = 0; y < top + side; ++y) {
-      for (int64_t x = left; x < left + side; ++x) {
-        const bool is_inside = y >= 0 && y < height && x >= 0 && x < width;
-        pixels[i++] =
-            is_inside ? images + ((image * height + y) * width + x) * stencil_.group_inputs : zeros_.data();
+    unrolled<points>([&](int i) { pixels[i] = corner + (i / side * width + i % side) * apart; });
+    if (top < 0 || top + side > height || left < 0 || left + side > width) {
+      for (int i = 0; i < points; ++i) {
+        const int64_t y = top + i / side, x = left + i % side;
+        if (y < 0 || y >= height || x < 0 || x >= width) pixels[i] = zeros_.data();
       }
     }
     WordVector largest = splat_word(0);
@@ -83,7 +84,7 @@ class TileReader {
         WordVector in_row = splat_word(0);
         unrolled<side>([&](int i) { in_row = larger_magnitude(in_row, d[row * side + i]); });
         largest = hn::Max(largest, in_row);
-        if (is_large_) unrolled<tile>([&](int i) { prefetch(pixels[row * side + i] + channel + ahead); });
+        if (is_large_) unrolled<tile>([&](int i) { prefetch(pixels[row * side + i] + channel + ahead_); });
         to_points<tile, 1>(d + row * side);
       });
       unrolled<side>([&](int column) {
@@ -139,7 +140,12 @@ class TileReader {
   int64_t channels_, tiles_down_ = ceil_div(stencil_.output[0], tile),
                      tiles_across_ = ceil_div(stencil_.output[1], tile);
   /// Whether the images come from beyond the second-level cache, and are worth fetching ahead.
-  bool is_large_ = element_count(stencil_.space()) * int64_t{sizeof(float)} > 2 * l2_bytes();
+  bool is_large_ = stencil_.images * stencil_.input[0] * stencil_.input[1] * stencil_.group_inputs *
+                       int64_t{sizeof(float)} >
+                   l2_bytes() / 2;
+  /// To what a later tile adds: the one after next, unless few channels make tiles too brief.
+  int64_t ahead_ =
+      (side + tile * std::max<int64_t>(64 / std::max<int64_t>(channels_, 16), 1)) * stencil_.group_inputs;
   Table<float> zeros_;
 };
 

@@ -13,6 +13,7 @@
 #include <hwy/foreach_target.h>
 
 #include "backends/cpu/convolution/winograd-inl.hpp"
+#include "backends/cpu/matmul/epilogue-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace plait::detail::cpu::HWY_NAMESPACE {
@@ -33,6 +34,11 @@ HWY_INLINE void from_points(Vector* m) {
   }
 }
 
+/// Of the weights, and of the rows of sums. Wider ones would leave most sets of the cache unused.
+HWY_INLINE int64_t panel_width_for(int64_t outputs) {
+  return std::min<int64_t>(gemm().panel_width, round_up(outputs, gemm().lanes));
+}
+
 template <int tile>
 class WinogradTask final : public Task {
  public:
@@ -44,7 +50,7 @@ class WinogradTask final : public Task {
         channels_(stencil.group_inputs),
         input_stride_(round_up(channels_, lanes)),
         in_order_(multiples(channels_)) {
-    const int64_t tiles = stencil.images * tiles_down_ * tiles_across_, width = gemm_.panel_width;
+    const int64_t tiles = stencil.images * tiles_down_ * tiles_across_, width = width_;
     choose_threads(threads,
                    static_cast<double>(tiles * points * channels_ * stencil.group_outputs) / (2 * lanes));
     // The tiles of a block stay in the cache while the weights stream past, which needs a few strips.
@@ -57,10 +63,11 @@ class WinogradTask final : public Task {
     input_point_stride_ = round_up(block * input_stride_, 32) + 16;
     sum_point_stride_ = round_up(block * width, 32) + 16;
     run_pixels_ = std::min(block, tiles_across_) * tile;
-    epilogue_ = std::make_unique<Epilogue>(step.epilogue, TileShape{run_pixels_, width}, width);
+    epilogue_ = std::make_unique<Epilogue>(step.epilogue, TileShape{run_pixels_, width}, width, true);
     inputs_ = reserve_for_each_thread(points * input_point_stride_ * sizeof(float));
     sums_ = reserve_for_each_thread(points * sum_point_stride_ * sizeof(float));
-    pixels_ = reserve_for_each_thread(tile * run_pixels_ * width * sizeof(float));
+    if (!epilogue_->only_stores())
+      pixels_ = reserve_for_each_thread(tile * run_pixels_ * width * sizeof(float));
     epilogue_scratch_ = reserve_for_each_thread(epilogue_->scratch_bytes());
     is_direct_ = reserve_for_each_thread(block * sizeof(bool));
     output_offsets_ = offsets_of({{tile, tile}, {side * input_point_stride_, input_point_stride_}});
@@ -85,7 +92,7 @@ class WinogradTask final : public Task {
       is_direct[i] = !reader_.transform(frame.start_of(step_.a), block.row + i, inputs + tile_rows_[i],
                                         input_point_stride_);
     Epilogue::Run epilogue(*epilogue_, frame, thread_scratch(frame, thread, epilogue_scratch_));
-    const int64_t width = gemm_.panel_width, end = block.column + block.columns;
+    const int64_t width = width_, end = block.column + block.columns;
     for (int64_t column = block.column; column < end; column += width) {
       frame.check_cancelled();
       const int64_t columns = std::min(width, end - column);
@@ -119,55 +126,76 @@ class WinogradTask final : public Task {
                     .depth = taps * channels_,
                     .a = {patch, output_offsets_.data(), tap_offsets_.data()},
                     .b = filters,
-                    .b_depth_stride = gemm_.panel_width,
+                    .b_depth_stride = width_,
                     .c = sums,
                     .c_stride = sum_point_stride_});
   }
 
-  /// Interpolates tiles that lie side by side, and runs the epilogue on each row of their pixels.
+  /// Leaves a tile's outputs at the start of each of the first rows of `m`.
+  HWY_INLINE void interpolate(const float* sums, bool is_direct, Vector* m) const {
+    const int64_t stride = sum_point_stride_;
+    if (HWY_UNLIKELY(is_direct))
+      return unrolled<tile * tile>([&](int k) { m[k / tile * side + k % tile] = load(sums + k * stride); });
+    unrolled<side>([&](int column) {
+      unrolled<side>([&](int k) { m[k * side + column] = load(sums + (k * side + column) * stride); });
+      from_points<tile, side>(m + column);
+    });
+    unrolled<tile>([&](int y) { from_points<tile, 1>(m + y * side); });
+  }
+
+  /// Ends the outputs of one row of a tile that lie in the image, and stores them from `pixel` of `result`.
+  HWY_INLINE static void store_row(Vector* outputs, int64_t count, const RegisterEpilogue* layer,
+                                   float* result, int64_t stride, int64_t pixel, int64_t channel,
+                                   const Partial& partial) {
+    const auto read = [&](const float* from, int64_t) { return partial.load(from); };
+    if (layer != nullptr && count >= tile) apply_epilogue<1, tile>(*layer, outputs, pixel, channel, read);
+    unrolled<tile>([&](int x) {
+      if (x >= count) return;
+      if (layer != nullptr && count < tile) apply_epilogue<1>(*layer, outputs + x, pixel + x, channel, read);
+      partial.store(outputs[x], result + (pixel + x) * stride + channel);
+    });
+  }
+
+  /// Interpolates tiles that lie side by side, and runs the epilogue on their pixels.
   HWY_FLATTEN void finish_tiles(const Frame& frame, int thread, Epilogue::Run& epilogue, const float* sums,
                                 const bool* is_direct, const Block& run) const {
-    const int64_t width = gemm_.panel_width, stride = sum_point_stride_, row_stride = run_pixels_ * width;
+    const int64_t width = width_, row_stride = run_pixels_ * width;
     auto* pixels = thread_scratch<float>(frame, thread, pixels_);
     const auto [height, length] = stencil_.output;
     const int64_t image = run.row / tiles_across_ / tiles_down_,
                   top = run.row / tiles_across_ % tiles_down_ * tile;
-    const int64_t left = run.row % tiles_across_ * tile;
-    const std::span<const MatrixView> upcoming =
-        is_large_ ? epilogue.aim({0, (image * height + top) * length + left, run.column})
-                  : std::span<const MatrixView>();
+    const int64_t left = run.row % tiles_across_ * tile, rows = std::min<int64_t>(tile, height - top);
+    const Epilogue::Index corner = {0, (image * height + top) * length + left, run.column};
+    const std::span<const MatrixView> upcoming = epilogue.aim(corner);
+    float* result = epilogue_->only_stores() ? epilogue_->result(frame, corner) : nullptr;
+    // A result that is stored at once must have been asked for earlier.
+    const int64_t ahead = result != nullptr ? 2 * tile : 0;
     for (int64_t i = 0; i < run.rows; ++i) {
       for (int64_t channel = 0; channel < run.columns; channel += lanes) {
         for (const MatrixView& matrix : upcoming) {
-          if (matrix.column_stride != 1) continue;
+          if (!is_large_ || matrix.column_stride != 1) continue;
           unrolled<tile * tile>([&](int64_t k) {
-            prefetch(matrix.data + (k / tile * length + i * tile + k % tile) * matrix.row_stride + channel);
+            prefetch(matrix.data + (k / tile * length + i * tile + ahead + k % tile) * matrix.row_stride +
+                     channel);
           });
-        }
-        const auto put = [&](int y, int x, Vector value) {
-          store(value, pixels + y * row_stride + (i * tile + x) * width + channel);
-        };
-        if (HWY_UNLIKELY(is_direct[i])) {
-          for (int k = 0; k < tile * tile; ++k)
-            put(k / tile, k % tile, load(sums + k * stride + i * width + channel));
-          continue;
         }
         Vector m[points];
-        unrolled<side>([&](int column) {
-          unrolled<side>([&](int k) {
-            m[k * side + column] = load(sums + (k * side + column) * stride + i * width + channel);
-          });
-          from_points<tile, side>(m + column);
-        });
+        interpolate(sums + i * width + channel, is_direct[i], m);
         unrolled<tile>([&](int y) {
-          from_points<tile, 1>(m + y * side);
-          unrolled<tile>([&](int x) { put(y, x, m[y * side + x]); });
+          if (result == nullptr) {
+            unrolled<tile>([&](int x) {
+              store(m[y * side + x], pixels + y * row_stride + (i * tile + x) * width + channel);
+            });
+          } else if (y < rows) {
+            store_row(m + y * side, length - left - i * tile, epilogue.in_registers(), result,
+                      epilogue_->result_stride(), y * length + i * tile, channel,
+                      Partial(run.columns - channel));
+          }
         });
       }
     }
-    for (int64_t y = top; y < std::min(top + tile, height); ++y) {
-      epilogue.finish_copy({0, (image * height + y) * length + left, run.column},
-                           pixels + (y - top) * row_stride,
+    for (int64_t y = 0; result == nullptr && y < rows; ++y) {
+      epilogue.finish_copy({0, corner[1] + y * length, run.column}, pixels + y * row_stride,
                            {std::min(run.rows * tile, length - left), run.columns});
     }
   }
@@ -176,6 +204,7 @@ class WinogradTask final : public Task {
   Stencil stencil_;
   const ContractionStep& step_;
   int64_t tiles_down_, tiles_across_, channels_, input_stride_;
+  int64_t width_ = panel_width_for(stencil_.group_outputs);
   int64_t input_point_stride_ = 0, sum_point_stride_ = 0, run_pixels_ = 0;
   /// Whether the images come from beyond the second-level cache, and are worth fetching ahead.
   bool is_large_ = element_count(stencil_.space()) * int64_t{sizeof(float)} > 2 * l2_bytes();
@@ -203,7 +232,7 @@ Tensor winograd_weights(const Tensor& weight, int64_t tile) {
   using HWY_NAMESPACE::p, HWY_NAMESPACE::q, HWY_NAMESPACE::taps;
   const std::vector<double> points =
       tile == 2 ? std::vector<double>{0, 1, -1} : std::vector<double>{0, p, -p, q, -q};
-  const int64_t outputs = weight.dim(0).size(), width = gemm().panel_width;
+  const int64_t outputs = weight.dim(0).size(), width = HWY_NAMESPACE::panel_width_for(outputs);
   // The rows of an identity matrix follow the transform's, and keep the taps themselves.
   const Array at_points = winograd_filter_transform(points);
   const int64_t rows = at_points.shape()[0] + taps;
