@@ -43,7 +43,7 @@
   X(average_pool_2d) X(average_pool_4d) X(col2im) X(convolution) X(convolution_gradient) \
   X(convolution_transpose) X(im2col) X(l2_pool_2d) X(l2_pool_4d) X(max_pool) X(max_pool_2d) \
   X(max_pool_2d_gradient) X(max_pool_4d) X(max_pool_4d_gradient) X(max_pool_gradient) X(resample) \
-  X(resize) X(resize_table) X(sample_grid) X(stencil) \
+  X(resize) X(resize_gradient) X(resize_table) X(sample_grid) X(stencil) \
   /* ops/nn */ \
   X(adam) X(adam_with_current_rate) X(attention) X(attention_gradient) X(batch_norm) \
   X(binary_cross_entropy) X(ctc) X(ctc_loss) \

@@ -25,6 +25,7 @@
 //     Only made by `fuse_hamming_top_k`, and then it must be claimed.
 // "attention", "attention_gradient": see `ops/nn/fused_attention.hpp`.
 // "convolution_gradient"  (x, weight, gradient) {as "convolution"} -> the gradients of x and weight
+// "resize_gradient"  (x, gradient) {as "resize"} -> the gradient of x
 // "max_pool", "max_pool_gradient": see `PoolGeometry`.
 // "gru_loop", "gru_loop_gradient": see `GruCell`.
 namespace plait::detail {

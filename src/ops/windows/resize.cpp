@@ -188,15 +188,24 @@ Tensor decompose_resize(const Call& call) {
   return x;
 }
 
-/// Each input gathers from the outputs that read it, so nothing is scattered.
 Tensor resize_gradient(const Backward& node) {
   if (node.result_type().count() == 0) return {};
-  std::vector<Stretch> passes = passes_of(node);
+  return apply(Op::resize_gradient, {node[0], node.gradient()}, node.node().attributes);
+}
+
+/// Each input gathers from the outputs that read it, so nothing is scattered. It waits for lowering, when the
+/// gradient's order in memory is known.
+Tensor decompose_resize_gradient(const Call& call) {
+  std::vector<Stretch> passes = passes_of(call);
   std::ranges::reverse(passes);
-  Tensor gradient = widened(node.gradient());
+  const Ints order = memory_order_of(call[1]);
+  const Ints back = inverse_permutation(order);
+  Tensor gradient = call[1];
+  for (const Stretch& pass : passes) gradient = extrapolated(call, pass, gradient, 0);
+  gradient = widened(gradient.permute(order));
   for (const Stretch& pass : passes)
-    gradient = filtered(node, pass, extrapolated(node, pass, gradient, 0), pass.axis, true);
-  return gradient.to(node[0]);
+    gradient = filtered(call, pass, gradient, static_cast<int>(back[pass.axis]), true);
+  return gradient.to(call[0]).permute(back);
 }
 
 Tensor decompose_resample(const Call& call) {
@@ -251,6 +260,9 @@ OpTable detail::resampling_ops() {
        .infer = infer_resize,
        .decompose = decompose_resize,
        .gradient = resize_gradient},
+      {.id = Op::resize_gradient,
+       .infer = [](const Call& call) { return call.type(0); },
+       .decompose = decompose_resize_gradient},
       {.id = Op::resize_table,
        .kind = OpKind::source,
        .infer = [](const Call& call) { return TensorType{call->dtype(), call->lengths("shape")}; },

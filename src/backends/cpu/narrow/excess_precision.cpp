@@ -56,6 +56,7 @@ bool is_continuous(const Node& node) {
                          concat,
                          pad,
                          resize,
+                         resize_gradient,
                          sum,
                          mean,
                          max,
