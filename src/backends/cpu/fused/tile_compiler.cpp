@@ -161,9 +161,16 @@ class TileCompiler {
     // Scattered halves are collected as they are, and then widened in vectors.
     if (is_half(from_type) && to_type == f32 && std::abs(operand(from).column_stride) > 1)
       return copy(copy(from, from_type, from_type), from_type, to_type);
-    const Place to = temporary(to_type);
+    Place to = temporary(to_type);
+    const bool has_one_row = repeats_down(operand(from));
+    if (has_one_row) to.row_stride = 0;
     add(conversion(operand(from), from_type, to, to_type));
+    ops_->back().has_one_row = has_one_row;
     return to;
+  }
+
+  bool repeats_down(const TileOperand& values) const {
+    return !per_row_ && values.row_stride == 0 && values.column_stride != 0;
   }
 
   /// Records a value that lies in its own type, and makes its held form if any arithmetic reads it.
@@ -247,7 +254,10 @@ class TileCompiler {
       case Kind::product: held_[index] = {{{program_.product_slot(), tiling_.product_stride, 1}}}; return;
       case Kind::iota:
         held_[index] = temporary(i64);
-        return add({.kind = Op::Kind::iota, .operands = {held_[index], memory(instruction.access)}});
+        if (repeats_down(memory(instruction.access))) held_[index].row_stride = 0;
+        return add({.kind = Op::Kind::iota,
+                    .operands = {held_[index], memory(instruction.access)},
+                    .has_one_row = repeats_down(memory(instruction.access))});
       case Kind::gather: {
         // If all that is left is to store it, it goes straight there.
         const Instruction& last = code_.back();

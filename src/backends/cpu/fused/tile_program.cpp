@@ -45,9 +45,9 @@ void TileProgram::run(const std::vector<Op>& ops, const Slots& slots, TileShape 
       return TileView{slots[operand.slot], operand.row_stride, operand.column_stride};
     });
     if (op.kind == Op::Kind::displaced_loop) views[0].data += views[2].at<int64_t>(0, 0) * op.element_size;
-    const TileShape part = {shape.rows, op.has_one_column ? 1 : shape.columns};
+    const TileShape part = {op.has_one_row ? 1 : shape.rows, op.has_one_column ? 1 : shape.columns};
     if (op.kind == Op::Kind::iota)
-      fill_positions(shape, views[0], views[1]);
+      fill_positions(part, views[0], views[1]);
     else if (op.kind == Op::Kind::check)
       check_indices(part, views[0], views[1], op.check, frame);
     else

@@ -84,6 +84,8 @@ class TileProgram {
     ChainRunner run_chain = nullptr;
     /// Whether its result repeats along each row, so that only the first column is computed.
     bool has_one_column = false;
+    /// The same down each column.
+    bool has_one_row = false;
   };
   struct PhaseOps {
     std::vector<Op> rows;
