@@ -77,6 +77,14 @@ def test_depthwise_windows_slide_over_the_edges(width, dilation):
         )
 
 
+@pytest.mark.parametrize(("groups", "inputs", "outputs"), [(3, 16, 16), (2, 5, 48), (4, 1, 32), (5, 8, 8)])
+@pytest.mark.parametrize(("columns", "stride", "padding"), [(7, 1, 1), (20, 1, 0), (13, 2, 1), (28, 2, 1)])
+def test_convolution_with_groups_of_whole_vectors(groups, inputs, outputs, columns, stride, padding):
+    x, weight = random((2, 6, columns, groups * inputs)), random((groups * outputs, inputs, 2, 3), seed=1)
+    options = {"strides": [1, stride], "dilations": [2, 1], "padding": [2, padding]}
+    check_convolution(x, weight, groups=groups, layout="nhwc", **options)
+
+
 @pytest.mark.parametrize(("groups", "inputs", "outputs"), [(3, 16, 16), (1, 8, 13), (1, 68, 16), (2, 6, 16)])
 def test_convolution_to_one_vector_of_channels(groups, inputs, outputs):
     x, weight = random((2, 13, 17, groups * inputs)), random((groups * outputs, inputs, 3, 3), seed=1)

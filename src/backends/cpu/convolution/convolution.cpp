@@ -191,6 +191,15 @@ bool is_faster_planar(const Stencil& stencil) {
          (outputs < lanes ? 0.7 : 1) * filled(outputs, round_up(outputs, lanes)) * filled(depth, depth + 12);
 }
 
+bool suits_grouped_method(const Stencil& stencil) {
+  const int64_t stride = stencil.strides[1], length = stencil.output[1];
+  const bool has_centres_inside =
+      stencil.before[1] <= 1 && (length - 1) * stride - stencil.before[1] + 1 < stencil.input[1];
+  return stencil.group_outputs % gemm().lanes == 0 && stencil.group_outputs <= gemm().panel_width &&
+         stencil.kernel[1] == 3 && stencil.dilations[1] == 1 && stride <= 2 && has_centres_inside &&
+         length >= Stencil::slid && 4 * length >= 3 * round_up(length, Stencil::slid);
+}
+
 std::optional<Tensor> convolve(StencilBuilder& problem, const Tensor& weight, bool is_fixed) {
   Stencil& stencil = problem.stencil;
   const int64_t outputs = stencil.group_outputs;
@@ -198,6 +207,11 @@ std::optional<Tensor> convolve(StencilBuilder& problem, const Tensor& weight, bo
   if (stencil.tile != 0) return problem.apply(Method::winograd, winograd_weights(weight, stencil.tile));
   if (stencil.group_inputs == 1 && outputs == 1 && problem.depthwise_method() != Method::planar)
     return problem.apply(problem.depthwise_method(), weight.flatten(1).transpose().contiguous());
+
+  if (stencil.groups > 1 && problem.has_channels_last() && problem.chosen(suits_grouped_method)) {
+    const Tensor by_vectors = weight.reshape({-1, gemm().lanes, stencil.group_inputs, stencil.kernel[0], 3});
+    return problem.apply(Method::grouped, by_vectors.permute({0, 3, 2, 4, 1}).contiguous());
+  }
 
   // One output would fill no vector, so its channels are convolved apart and then added.
   if (outputs == 1 && stencil.groups == 1 && stencil.taps() > 1 && problem.has_channels_last()) {
@@ -420,6 +434,7 @@ std::optional<Tensors> rewrite_sliding(const Call& call,
 
 std::unique_ptr<Task> make_stencil_task(const Stencil& stencil, const ContractionStep& step, int threads) {
   if (stencil.method == Method::winograd) return make_winograd_task(stencil, step, threads);
+  if (stencil.method == Method::grouped) return make_grouped_task(stencil, step, threads);
   if (stencil.method == Method::transposed) return make_transposed_task(stencil, step, threads);
   return (stencil.method == Method::planar ? make_planar_task : make_channels_task)(stencil, step, threads);
 }

@@ -20,10 +20,16 @@ struct Stencil {
     transposed,
     /// 3x3 and one group, with the images and the space of `channels_last`. See `winograd_weights`.
     winograd,
+    /// Three taps wide, with the images and the space of `channels_last`. Each group has whole vectors of
+    /// outputs, and the weights are `[O / lanes, KH, C/G, 3, lanes]`.
+    grouped,
   };
   /// Without `weighted` the second operand means nothing. A kernel takes the last once it has seen no NaN.
   enum class Fold : std::uint8_t { weighted, sum, maximum, maximum_of_numbers };
   using Pair = std::array<int64_t, 2>;
+  /// The windows along a row that a kernel slides together. With a row of seven weights and a pixel they fit
+  /// 16 registers.
+  static constexpr int slid = 7;
 
   Method method = Method::planar;
   Fold fold = Fold::weighted;
@@ -86,6 +92,7 @@ std::unique_ptr<Task> make_stencil_task(const Stencil& stencil, const Contractio
 std::unique_ptr<Task> make_planar_task(const Stencil& stencil, const ContractionStep& step, int threads);
 std::unique_ptr<Task> make_transposed_task(const Stencil& stencil, const ContractionStep& step, int threads);
 std::unique_ptr<Task> make_channels_task(const Stencil& stencil, const ContractionStep& step, int threads);
+std::unique_ptr<Task> make_grouped_task(const Stencil& stencil, const ContractionStep& step, int threads);
 std::unique_ptr<Task> make_winograd_task(const Stencil& stencil, const ContractionStep& step, int threads);
 /// For a "max_pool" over two axes whose indices nothing reads; else null.
 std::unique_ptr<Task> make_plain_pool_task(const CallStep& step, int threads);

@@ -25,6 +25,14 @@ HWY_INLINE Vector in_register(Vector value) {
   return value;
 }
 
+/// The compiler would otherwise keep each multiple of `step`, in more registers than there are.
+template <class T>
+HWY_INLINE T* moved(T* pointer, int64_t step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 /// The compiler would fill one element at a time.
 HWY_INLINE void fill(float* to, int64_t count, float value) {
   int64_t i = 0;

@@ -14,19 +14,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace plait::detail::cpu::HWY_NAMESPACE {
 
-/// The compiler would otherwise keep each multiple of `step`, in more registers than there are.
-template <class T>
-HWY_INLINE T* moved(T* pointer, int64_t step) {
-  pointer += step;
-  asm("" : "+r"(pointer));
-  return pointer;
-}
-
 /// Folds the windows of an image whose channels are last. Taps in the padding are skipped.
 class WindowFolder {
  public:
-  /// Seven windows, a row of seven weights and a pixel fit 16 registers.
-  static constexpr int slid = 7;
+  static constexpr int slid = Stencil::slid;
 
   /// Some of the channels of one image.
   struct Channels {
