@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/arrays.hpp"
+#include "core/process/fork.hpp"
 #include "core/system/file.hpp"
 
 void plait::Array::release_pages() const { detail::drop_file_pages(*this); }
@@ -21,6 +22,21 @@ void drop_file_pages(const Array& array) {
   const std::size_t offset = bytes_of(array) - start, first = (std::max(offset, reach) / reach - 1) * reach;
   system::drop_pages(start + first,
                      std::min(offset + array.descriptor().byte_size() + reach, whole->bytes) - first);
+}
+
+std::uint32_t scanned_once(const Array& array, Scan scan) {
+  Unmap* mapping = std::get_deleter<Unmap>(Access::storage(array).owner);
+  if (mapping == nullptr) return scan(array);
+  const std::array<std::uintptr_t, 3> key = {reinterpret_cast<std::uintptr_t>(array.data()),
+                                             array.descriptor().byte_size(),
+                                             reinterpret_cast<std::uintptr_t>(scan)};
+  {
+    const BriefLock lock(mapping);
+    if (const auto known = mapping->scans.find(key); known != mapping->scans.end()) return known->second;
+  }
+  const std::uint32_t answer = scan(array);
+  const BriefLock lock(mapping);
+  return mapping->scans[key] = answer;
 }
 
 }  // namespace plait::detail

@@ -1,5 +1,8 @@
 """The CPU's own kernels on random problems, large enough to reach each method and its edges."""
 
+import os
+import platform
+
 import numpy as np
 import oracles
 import pytest
@@ -497,3 +500,28 @@ def test_casts_and_comparisons_see_a_rounded_product(dtype):
         np.testing.assert_array_equal(result, y.astype("f4"))
     np.testing.assert_array_equal(floor, np.floor(y))
     np.testing.assert_array_equal(is_largest, y == y.max(-1, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "last", "is_halved"),
+    [
+        ("bfloat16", 2.0**-130, True),
+        ("bfloat16", 1 + 2.0**-8, False),
+        ("float16", 3 * 2.0**-24, True),
+        ("float16", 2.0**-25, False),
+        ("float16", 65536, False),
+        ("float16", 1 + 2.0**-11, False),
+    ],
+)
+def test_weights_are_packed_in_16_bits_only_if_that_changes_none(dtype, last, is_halved):
+    weights = random((513, 511)).astype(dtype).astype("float32")
+    weights[-1, -1] = last
+    graph, device = plait.Graph(), plait.Device("cpu")
+    executable = plait.compile([graph.input("x", "float32", ["n", 513]) @ graph.constant(weights)])
+    before = device.memory_used
+    assert_same(executable.run({"x": np.eye(513, dtype="float32")[-1:]})[0], weights[-1:])
+    widens_in_vectors = dtype == "bfloat16" or (
+        platform.machine() == "x86_64" and "PLAIT_CPU_TARGET" not in os.environ
+    )
+    assert not (is_halved and widens_in_vectors) or device.memory_used - before < 0.7 * weights.nbytes
+    assert_same(executable.run({"x": np.eye(513, dtype="float32")})[0], weights)

@@ -2,6 +2,7 @@
 
 #include "backends/cpu/convolution/convolution.hpp"
 #include "backends/cpu/matmul/gemm.hpp"
+#include "backends/cpu/narrow/exact_halves.hpp"
 #include "backends/cpu/narrow/excess_precision.hpp"
 #include "backends/cpu/narrow/integer_gemm.hpp"
 #include "backends/shared/operands.hpp"
@@ -64,13 +65,17 @@ std::optional<Tensor> multiply_halves(const Call& call, const std::function<bool
   if (call->has("packed_width") || call->integer("batch_rank") != 0 || call->integer("depth_rank") != 1 ||
       call.type(1).rank() != 2 || !is_weight(call[1]))
     return std::nullopt;
-  const Tensor weights = before_widening(call[1]);
-  if (!is_half(weights.dtype()) || call.count(1) < 4096 || call.sizes(1)[1] < 16) return std::nullopt;
+  if (call.count(1) < 4096 || call.sizes(1)[1] < 16) return std::nullopt;
   const Shape shape = call.sizes(1);
   const bool multiplies_pairs =
       call.dtype(0) == bf16 && integer_gemm().multiply_bf16 != nullptr && shape[0] % 2 == 0;
   // Small weights stay in the cache either way, and decoding them would only cost.
   if (!multiplies_pairs && (call.dtype(0) != f32 || call.count(1) < 1 << 16)) return std::nullopt;
+  // Decoding costs a product of many rows a little, and doubles the speed of one with few.
+  const Length row_count = call.count(0) / shape[0];
+  const bool has_many_rows = row_count.is_fixed() && row_count > 48;
+  const Tensor weights = has_many_rows ? before_widening(call[1]) : in_exact_halves(before_widening(call[1]));
+  if (!is_half(weights.dtype())) return std::nullopt;
   const Packing packing = {.format = weights.dtype() == f16 ? WeightFormat::f16 : WeightFormat::bf16,
                            .depth = shape[0],
                            .columns = shape[1],
