@@ -18,7 +18,8 @@ bool loses_nothing(std::span<const float> values, const Lost& lost) {
   for (; found == 0 && values.size() >= block; values = values.subspan(block)) {
     for (std::size_t i = 0; i < block; ++i) found |= lost(std::bit_cast<std::int32_t>(values[i]));
   }
-  return found == 0 && std::ranges::none_of(values, [&](float x) { return lost(std::bit_cast<std::int32_t>(x)) != 0; });
+  return found == 0 &&
+         std::ranges::none_of(values, [&](float x) { return lost(std::bit_cast<std::int32_t>(x)) != 0; });
 }
 
 std::uint32_t halves_that_hold(const Array& array) {
@@ -40,7 +41,8 @@ std::uint32_t halves_that_hold(const Tensor& x, int depth) {
   if (node.is(Op::constant)) return scanned_once(node.attributes.array(), halves_that_hold);
   if (depth == 0 || !node.is_one_of({Op::view, Op::concat, Op::copy, Op::contiguous})) return 0;
   std::uint32_t types = fits_bf16 | fits_f16;
-  for (const Tensor& operand : call_of(x).operands()) types &= types == 0 ? 0 : halves_that_hold(operand, depth - 1);
+  for (const Tensor& operand : call_of(x).operands())
+    types &= types == 0 ? 0 : halves_that_hold(operand, depth - 1);
   return types;
 }
 

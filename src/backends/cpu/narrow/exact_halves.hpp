@@ -4,8 +4,8 @@
 
 namespace plait::detail::cpu {
 
-/// `f32` constants in a 16-bit type, if one holds every value exactly, as when a checkpoint was widened for its
-/// export. Otherwise `weights`.
+/// `f32` constants in a 16-bit type, if one holds every value exactly, as when a checkpoint was widened for
+/// its export. Otherwise `weights`.
 Tensor in_exact_halves(const Tensor& weights);
 
 }  // namespace plait::detail::cpu
