@@ -342,10 +342,12 @@ def test_a_long_chain_of_writes(link):
     assert outcome(code, megabytes=1024) == "accepted"
 
 
-def test_the_tables_of_a_huge_product_count_as_memory():
+def test_the_tables_of_a_huge_convolution_count_as_memory():
     code = """
         plait.Device().set_memory_limit(16 << 20)
-        plait.compile([graph.input("a", "float32", [2**24, 2]) @ graph.input("b", "float32", [2, 2])])
+        images = graph.input("images", "float32", [1, 4096, 4096, 16])
+        weight = graph.input("weight", "float32", [16, 16, 2, 2])
+        plait.compile([plait.convolution(images, weight, layout="nhwc")])
     """
     assert "of a limit of 16777216" in outcome(code, megabytes=1024)
 
