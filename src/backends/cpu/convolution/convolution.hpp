@@ -70,6 +70,8 @@ struct Stencil {
 /// one.
 std::optional<Tensors> rewrite_sliding(const Call& call, const std::function<bool(const Tensor&)>& is_weight);
 
+/// Of Winograd's weights and rows of sums. Wider ones would leave most sets of the cache unused.
+int64_t winograd_panel_width(int64_t outputs);
 /// Weights `[O, C, 3, 3]` for tiles of that side, as `[panel, (tile + 2)^2 + 9, C, panel width]`:
 /// transformed, and then as they are.
 Tensor winograd_weights(const Tensor& weight, int64_t tile);

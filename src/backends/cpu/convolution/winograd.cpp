@@ -34,11 +34,6 @@ HWY_INLINE void from_points(Vector* m) {
   }
 }
 
-/// Of the weights, and of the rows of sums. Wider ones would leave most sets of the cache unused.
-HWY_INLINE int64_t panel_width_for(int64_t outputs) {
-  return std::min<int64_t>(gemm().panel_width, round_up(outputs, gemm().lanes));
-}
-
 template <int tile>
 class WinogradTask final : public Task {
  public:
@@ -204,7 +199,7 @@ class WinogradTask final : public Task {
   Stencil stencil_;
   const ContractionStep& step_;
   int64_t tiles_down_, tiles_across_, channels_, input_stride_;
-  int64_t width_ = panel_width_for(stencil_.group_outputs);
+  int64_t width_ = winograd_panel_width(stencil_.group_outputs);
   int64_t input_point_stride_ = 0, sum_point_stride_ = 0, run_pixels_ = 0;
   /// Whether the images come from beyond the second-level cache, and are worth fetching ahead.
   bool is_large_ = element_count(stencil_.space()) * int64_t{sizeof(float)} > 2 * l2_bytes();
@@ -228,11 +223,15 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace plait::detail::cpu {
 
+int64_t winograd_panel_width(int64_t outputs) {
+  return std::min<int64_t>(gemm().panel_width, round_up(outputs, gemm().lanes));
+}
+
 Tensor winograd_weights(const Tensor& weight, int64_t tile) {
   using HWY_NAMESPACE::p, HWY_NAMESPACE::q, HWY_NAMESPACE::taps;
   const std::vector<double> points =
       tile == 2 ? std::vector<double>{0, 1, -1} : std::vector<double>{0, p, -p, q, -q};
-  const int64_t outputs = weight.dim(0).size(), width = HWY_NAMESPACE::panel_width_for(outputs);
+  const int64_t outputs = weight.dim(0).size(), width = winograd_panel_width(outputs);
   // The rows of an identity matrix follow the transform's, and keep the taps themselves.
   const Array at_points = winograd_filter_transform(points);
   const int64_t rows = at_points.shape()[0] + taps;
