@@ -40,6 +40,8 @@ std::uint32_t halves_that_hold(const Tensor& x, int depth) {
   const Node& node = node_of(x);
   if (node.is(Op::constant)) return scanned_once(node.attributes.array(), halves_that_hold);
   if (depth == 0 || !node.is_one_of({Op::view, Op::concat, Op::copy, Op::contiguous})) return 0;
+  // Each layer's slice of stacked weights would scan and convert all of them.
+  if (node.is(Op::view) && count_in(call_of(x)[0]) > 4 * count_in(x)) return 0;
   std::uint32_t types = fits_bf16 | fits_f16;
   for (const Tensor& operand : call_of(x).operands())
     types &= types == 0 ? 0 : halves_that_hold(operand, depth - 1);
