@@ -234,3 +234,12 @@ def test_queued_work_keeps_its_arrays(owner, device):
     gate.signal(1)
     assert (run.wait()[0].numpy() == 42).all()
     assert all((np.asarray(other) == -1).all() for other in others)
+
+
+def test_quotients_and_roots_that_are_whole_come_out_whole(device):
+    rng = np.random.default_rng(0)
+    whole, divisor = (rng.integers(1, 4000, 4096).astype("float32") for _ in range(2))
+    divisor *= np.float32(2.0) ** rng.integers(-120, 104, 4096).astype("float32")
+    arrays = [whole * divisor, divisor, whole * whole]
+    for result in evaluate(lambda a, b, square: [a / b, square.sqrt()], arrays, device):
+        assert_same(result, whole)

@@ -119,9 +119,12 @@ def many_runs(device, count):
 
 
 def many_executables(device, count):
+    # NVIDIA's Vulkan driver keeps 300 bytes for every thread that has called it.
+    queue = plait.Queue() if device == "vulkan" else None
+
     def step(_):
         x = plait.Graph().input("x", "float32", [4])
-        plait.compile([x * 2], device=device).run_async({"x": ONES[0, :4]}).wait()
+        plait.compile([x * 2], device=device).run_async({"x": ONES[0, :4]}, queue=queue).wait()
 
     print(growth(step, int(count)))
 

@@ -58,8 +58,17 @@ void InstructionWriter::write_computation(int index) {
   for (const int operand : own.operands) count = std::max(count, operand < 0 ? 1 : values[operand].size());
   const bool is_exact =
       is_half(own.dtype) && contains(std::array{minimum, maximum, select, negate, keep_if_positive}, own.op);
+  const auto is_f16 = [&](int operand) { return kernel_.instructions[operand].dtype == f16; };
+  const bool stays_narrow = own.dtype == f16 && shader_.abilities().rounds_f16 &&
+                            contains(std::array{add, subtract, multiply, minimum, maximum}, own.op) &&
+                            is_f16(own.operands[0]) && is_f16(own.operands[1]);
   for (std::size_t i = 0; i < count; ++i) {
     const Value a = value(own.operands[0], i);
+    if (stays_narrow) {
+      const Value first = shader_.narrowed(a), second = shader_.narrowed(value(own.operands[1], i));
+      values[index].push_back(shader_.widened(compute(own.op, f16, first, second, second)));
+      continue;
+    }
     const Value result = own.op == checked_index ? shader_.checked_index(a, own.check)
                                                  : compute(own.op, own.dtype, a, value(own.operands[1], i),
                                                            value(own.operands[2], i));

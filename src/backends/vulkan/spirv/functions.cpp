@@ -123,7 +123,40 @@ std::vector<double> fit_of_erfc(int terms, long double lowest) {
   return {sums.begin(), sums.end()};
 }
 
+/// Moves an `f32` `guess` by what `guess * factor` lacks of `product`, over `slope`. Halves of the two
+/// multiply exactly, whether or not the device fuses.
+Value corrected(Value guess, Value factor, Value product, Value slope) {
+  const auto halves = [](Value x) {
+    const Value high = (bits_of(x) & -(1 << 12)).as(f32);
+    return std::array{high, x - high};
+  };
+  const std::array guesses = halves(-guess), factors = halves(factor);
+  for (const Value a : guesses) {
+    for (const Value b : factors) product = multiply_add(a, b, product);
+  }
+  const Value step = product / slope;
+  return pick((magnitude(step) > 0) & (magnitude(step) < infinity), guess + step, guess);
+}
+
 }  // namespace
+
+Value real_quotient(Value a, Value b, Precision precision) {
+  if (a.type == f64) return a / b;
+  // Vulkan multiplies by a rough reciprocal, which a huge divisor does not have.
+  const Value size = magnitude(b);
+  Value scale = pick(size > 0x1p100, a.like(0x1p-30), 1);
+  if (precision == Precision::rough) return (a * scale) / (b * scale);
+  scale = pick((magnitude(a) < 0x1p-60) & (size < 0x1p66), 0x1p60, scale);
+  a = a * scale, b = b * scale;
+  return corrected(a / b, b, a, b);
+}
+
+Value square_root(Value x, Precision precision) {
+  Value root = call(Builtin::sqrt, x);
+  if (x.type == f32 && precision == Precision::full)
+    root = pick(x > 0x1p-70, corrected(root, root, x, root + root), root);
+  return pick(x < 0, not_a_number, pick(same(x, 0) | same(x, infinity), x, root));
+}
 
 Value exponential(Value x, Precision precision) {
   if (precision == Precision::full) return pick(is_nan(x), x, scaled_exponential(x, 0));

@@ -10,6 +10,8 @@ namespace plait::detail::vulkan {
 enum class Precision : std::uint8_t { full, rough };
 inline Precision precision_for(DType result) { return is_half(result) ? Precision::rough : Precision::full; }
 
+Value real_quotient(Value a, Value b, Precision precision);
+Value square_root(Value x, Precision precision);
 Value exponential(Value x, Precision precision);
 Value logarithm(Value x);
 Value sine(Value x, bool is_cosine);

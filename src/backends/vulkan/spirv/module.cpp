@@ -74,10 +74,11 @@ Module::Module(const Abilities& abilities, int threads, bool uses_matrices)
   put(decorations_, op::decorate_member, {block, 0, decoration::offset, 0});
   thread_ = {this, built_in(decoration::thread_index, type_of(i32)), i32};
   group_ = result(op::extract, i32, {built_in(decoration::group_id, words_type(3)), 0});
-  group_ =
-      group_ +
+  const Value first_group =
       result(op::load, i32,
              {emit_result(op::access_chain, pointer_to(storage::pushed, type_of(i32)), {pushed, small(0)})});
+  group_ = group_ + first_group;
+  hidden_zero_ = first_group.as(u32) >> 31;
   code_ = &body_;
 }
 
@@ -256,21 +257,31 @@ void Module::store_words(Value address, const Values& words) {
                    static_cast<Id>(4 * words.size())});
 }
 
-Id Module::narrowed(Value x) {
+Value Module::narrowed(Value x) {
   capabilities_.insert({capability::keeps_subnormals, capability::rounds_to_even});
-  return narrowed_.contains(x.id) ? narrowed_.at(x.id) : exact(result(op::convert_float, f16, {x.id})).id;
+  const auto known = narrowed_.find(x.id);
+  return known != narrowed_.end() ? Value{this, known->second, f16}
+                                  : exact(result(op::convert_float, f16, {x.id}));
 }
 
-Value Module::round_f16(Value x) {
-  const Id narrow = narrowed(x);
-  const Value wide = exact(result(op::convert_float, f32, {narrow}));
-  narrowed_[wide.id] = narrow;
+Value Module::widened(Value half) {
+  // NVIDIA's driver drops a conversion there and back if it can see one.
+  const Value wide = widen_f16(pack_f16(half, half) ^ hidden_zero_);
+  narrowed_[wide.id] = half.id;
+  return wide;
+}
+
+Value Module::unpack_f16(Value word, int half) {
+  const Value wide = widen_f16(word, half);
+  if (!abilities_.rounds_f16) return wide;
+  const Id pair = emit_result(op::bitcast, declare(op::vector_type, {type_of(f16), 2}), {word.id});
+  narrowed_[wide.id] = emit_result(op::extract, type_of(f16), {pair, static_cast<Id>(half)});
   return wide;
 }
 
 Value Module::pack_f16(Value low, Value high) {
   const Id pair = declare(op::vector_type, {type_of(f16), 2});
-  return result(op::bitcast, u32, {emit_result(op::construct, pair, {narrowed(low), narrowed(high)})});
+  return result(op::bitcast, u32, {emit_result(op::construct, pair, {low.id, high.id})});
 }
 
 Value Module::claim(Value address) {

@@ -17,7 +17,7 @@ using Id = std::uint32_t;
 
 class Module;
 
-/// A result in a module. Its type is `boolean`, or a number of 32 or 64 bits.
+/// A result in a module. Its type is `boolean`, or a number of 32 or 64 bits, or what `narrowed` gives.
 struct Value {
   Module* module = nullptr;
   Id id = 0;
@@ -146,9 +146,12 @@ class Module {
   /// One, two or four `u32`, as one aligned access.
   Values load_words(Value address, int count);
   void store_words(Value address, const Values& words);
-  /// For a device that `rounds_f16`: an `f32` as an `f16` would hold it, and two such in a `u32`.
-  Value round_f16(Value x);
+  /// For a device that `rounds_f16`: from `f32` to `f16` and back, and two of the latter in a `u32`.
+  Value narrowed(Value x);
+  Value widened(Value half);
   Value pack_f16(Value low, Value high);
+  /// One half of a `u32`, as an `f32`.
+  Value unpack_f16(Value word, int half);
   /// Sets a `u32` from 0 to 1, and tells whether this thread was the one to do so.
   Value claim(Value address);
 
@@ -190,7 +193,6 @@ class Module {
   Id join_words(const Values& words);
   /// `operands` of an access to a group's variable, with what the memory model asks of those.
   std::vector<Id> shared_access(std::vector<Id> operands) const;
-  Id narrowed(Value x);
   void declare_parameters();
   Id small(int64_t number) { return constant(number, u32).id; }
 
@@ -206,6 +208,8 @@ class Module {
   Spirv decorations_, declarations_, variables_, start_, body_;
   Spirv* code_ = &start_;
   Value thread_, group_;
+  /// No compiler can know that it is 0.
+  Value hidden_zero_;
   Id parameters_ = fresh(), parameter_count_ = 0;
 };
 

@@ -43,6 +43,13 @@ Value rounded_to_odd(Value x) {
   return pick(same(back, x), bits, (bits - has_grown.to(u32)) | 1).as(f32);
 }
 
+/// An `f32` as an integer in the same order. A driver may compare subnormal numbers as zeros.
+Value ordinal(Value x) { return pick(x.as(i32) < 0, -(x.as(i32) & 0x7fffffff), x.as(i32)); }
+Value is_equal(Value a, Value b) {
+  return a.type == f32 ? same(a, b) & same(ordinal(a), ordinal(b)) : same(a, b);
+}
+Value is_less(Value a, Value b) { return a.type == f32 ? (a <= b) & (ordinal(a) < ordinal(b)) : a < b; }
+
 Value sigmoid(Value x, Precision precision) { return 1 / (1 + exponential(-x, precision)); }
 
 Value quotient(Value a, Value b) {
@@ -83,8 +90,7 @@ Value compute_real(ScalarOp op, Precision precision, Value a, Value b, Value c) 
     case ScalarOp::abs: return call(Builtin::magnitude, a);
     case ScalarOp::exp: return exponential(a, precision);
     case ScalarOp::log: return logarithm(a);
-    case ScalarOp::sqrt:
-      return pick(a < 0, NAN, pick(same(a, 0) | same(a, INFINITY), a, call(Builtin::sqrt, a)));
+    case ScalarOp::sqrt: return square_root(a, precision);
     case ScalarOp::sin: return sine(a, false);
     case ScalarOp::cos: return sine(a, true);
     case ScalarOp::tanh: return hyperbolic_tangent(a);
@@ -97,7 +103,7 @@ Value compute_real(ScalarOp op, Precision precision, Value a, Value b, Value c) 
     case ScalarOp::gelu: return a * (error_complement(a * (-1 / std::numbers::sqrt2), precision) * 0.5);
     case ScalarOp::gelu_tanh:
       return a * sigmoid(a * multiply_add(a * a, 0.044715 * tanh_scale, tanh_scale), precision);
-    case ScalarOp::divide: return a / b;
+    case ScalarOp::divide: return real_quotient(a, b, precision);
     case ScalarOp::modulo: return real_remainder(a, b);
     case ScalarOp::power: return real_power(a, b);
     case ScalarOp::minimum: return pick((a < b) | is_nan(a), a, b);
@@ -153,7 +159,7 @@ Values unpacked(const Values& words, DType dtype) {
     const int shift = at % 32;
     values.push_back(bits == 64      ? (word.to(u64) | words[at / 32 + 1].to(u64) << 32).as(dtype)
                      : bits == 32    ? word.as(dtype)
-                     : dtype == f16  ? widen_f16(word, shift / 16)
+                     : dtype == f16  ? word.module->unpack_f16(word, shift / 16)
                      : dtype == bf16 ? (shift == 0 ? word << 16 : word & int64_t{0xffff0000}).as(f32)
                                      : rounded(word >> shift & ((1 << bits) - 1), dtype));
   }
@@ -169,7 +175,8 @@ Values packed(const Values& values, DType dtype) {
     if (bits == 64) {
       words.insert(words.end(), {value.as(u64).to(u32), (value.as(u64) >> 32).to(u32)});
     } else if (dtype == f16 && module.abilities().rounds_f16) {
-      words.push_back(module.pack_f16(value, values[first + 1]));
+      const Value low = module.narrowed(value);
+      words.push_back(module.pack_f16(low, module.narrowed(values[first + 1])));
     } else {
       const auto low_bits = [&](Value x) {
         return dtype == f16    ? f16_bits(x)
@@ -209,9 +216,9 @@ void store_elements(Value address, const Values& values, DType dtype) {
 
 Value rounded(Value value, DType dtype) {
   if (value.type == dtype && dtype != boolean) return value;
-  if (dtype == boolean) return (value.type == boolean ? value : !same(value, 0)).to(u32);
+  if (dtype == boolean) return (value.type == boolean ? value : !is_equal(value, value.like(0.0))).to(u32);
   if (dtype == f16 && value.module->abilities().rounds_f16)
-    return value.module->round_f16(rounded_to_odd(value));
+    return value.module->widened(value.module->narrowed(rounded_to_odd(value)));
   if (dtype == f16) return widen_f16(f16_bits(rounded_to_odd(value)));
   if (dtype == bf16) return (bf16_bits(rounded_to_odd(value)) << 16).as(f32);
   if (is_floating(value.type) && !is_floating(dtype)) return saturated(value, dtype);
@@ -229,10 +236,10 @@ Value compute(ScalarOp op, DType result, Value a, Value b, Value c) {
     case ScalarOp::add: return a + b;
     case ScalarOp::subtract: return a - b;
     case ScalarOp::multiply: return a * b;
-    case ScalarOp::equal: return same(a, b);
-    case ScalarOp::not_equal: return !same(a, b);
-    case ScalarOp::less: return a < b;
-    case ScalarOp::less_equal: return a <= b;
+    case ScalarOp::equal: return is_equal(a, b);
+    case ScalarOp::not_equal: return !is_equal(a, b);
+    case ScalarOp::less: return is_less(a, b);
+    case ScalarOp::less_equal: return is_less(a, b) | is_equal(a, b);
     case ScalarOp::keep_if_positive: return pick(a > 0, b, 0);
     case ScalarOp::select: return pick(same(a, 0), c, b);
     default:
