@@ -34,6 +34,11 @@ Stage choose_tile(const ContractionStep& step, int64_t room) {
     (stage.columns >= stage.rows ? stage.columns : stage.rows) /= 2;
   while (stage.size() > room || (stage.rows + stage.columns) * stage.vectors > most_carried)
     stage.vectors /= 2;
+  // Half as wide again, a tile reads a sixth less for its arithmetic.
+  const Stage wide = {stage.rows, 192, stage.vectors};
+  if (stage.columns == 128 && step.columns() % wide.columns == 0 && wide.size() <= room &&
+      element_count(wide.tiles(step)) >= groups_to_fill)
+    return wide;
   return stage;
 }
 
@@ -143,20 +148,24 @@ class MatrixProduct {
                   threads = shader_.threads();
     // A short epilogue mostly waits for its loads, so it starts several at once.
     const bool is_short = lanes_ >= 4 && step_.epilogue.instructions.size() <= 12 && threads >= line_runs;
-    const int64_t chunks = std::clamp<int64_t>(runs / threads, 1, is_short ? 4 : 1);
+    const int64_t chunks =
+        is_short ? std::gcd(std::max<int64_t>(runs / threads, 1), threads % line_runs == 0 ? 4 : 3) : 1;
     const Value rows = shader_.index(step_.rows()), columns = shader_.index(step_.columns());
     shader_.for_range(shader_.thread(), runs, chunks * threads, [&](Value first) {
       std::vector<Place> places;
       Values sums;
-      const Value own = (first & (line_runs - 1)) * lanes_, column = corner[2] + shader_.as_index(own);
       for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-        const Value line = first / line_runs + chunk * threads / line_runs;
-        const Value row = corner[1] + shader_.as_index(line / tiling_.band * tiling_.own_rows() + first_row +
-                                                       (line & (tiling_.band - 1)));
+        // Where they can, the chunks show the compiler that they share their columns.
+        const bool is_even = threads % line_runs == 0;
+        const Value run = is_even ? first : first + chunk * threads, line = run / line_runs;
+        const Value own = (run - line * line_runs) * lanes_, column = corner[2] + shader_.as_index(own);
+        const Value own_line = is_even ? line + chunk * threads / line_runs : line;
+        const Value row = corner[1] + shader_.as_index(own_line / tiling_.band * tiling_.own_rows() +
+                                                       first_row + (own_line & (tiling_.band - 1)));
         places.push_back({{corner[0], least(row, rows - 1), column}, row < rows});
-        sums = joined(sums, totals(line, own));
+        sums = joined(sums, totals(own_line, own));
       }
-      shader_.when(*places[0].stores & (column < columns),
+      shader_.when(*places[0].stores & (places[0].at[2] < columns),
                    [&] { InstructionWriter(shader_, step_.epilogue).write_all(places, lanes_, sums); });
     });
   }
