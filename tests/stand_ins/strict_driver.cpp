@@ -200,6 +200,13 @@ int cuLaunchKernel(const Kernel* kernel, unsigned blocks, unsigned rows, unsigne
   return Launch{kernel, {blocks, rows, layers}, {width, height, depth}, shared_bytes}.check();
 }
 
+int cuTensorMapEncodeTiled(void*, int, unsigned, std::uintptr_t address, const int64_t*, const int64_t* pitch,
+                           const unsigned* tile) {
+  if (contexts.back()->architecture < 90) return refuse("tensor maps", 1, 0);
+  if ((address | *pitch) % 16 != 0) return invalid_value;
+  return tile[1] > 256 ? refuse("lines in a tile", tile[1], 256) : 0;
+}
+
 int cuGraphCreate(Graph** graph, unsigned) { return *graph = new Graph, 0; }
 
 int cuGraphDestroy(Graph* graph) {

@@ -30,6 +30,7 @@ Launches call_launches(const CallStep& call, const StepContext& context) {
 KernelLaunch product_launch(const ContractionStep& step, const StepContext& context) {
   if (runs_by(step, Method::depthwise)) return depthwise_launch(step, Convolution::of(*step.form), context);
   if (is_thin_product(step)) return thin_product_launch(step, context);
+  if (is_large_product(step, context)) return large_product_launch(step, context);
   return is_tensor_product(step) ? tensor_product_launch(step, context) : contraction_launch(step, context);
 }
 
@@ -63,8 +64,9 @@ std::optional<LibraryWork> library_work(const Step& step, const StepContext& con
   const Gpu::Scope scope(library.gpu);
   if (const auto* product = std::get_if<ContractionStep>(&step.work)) {
     if (runs_by(*product, Method::library)) return library_convolution(*product, context, library);
-    return suits_library(*product, context.hardware) ? library_product(*product, context, library)
-                                                     : std::nullopt;
+    return !is_large_product(*product, context) && suits_library(*product, context.hardware)
+               ? library_product(*product, context, library)
+               : std::nullopt;
   }
   const auto& call = std::get<CallStep>(step.work);
   const HandKernel* kernel = find_kernel(call.op->id);
@@ -209,6 +211,7 @@ class GpuBackend final : public Backend {
 
   bool joins_neighbours(const OpenContraction& product) const override { return is_always_thin(product); }
   bool merges_all_projections() const override { return true; }
+  bool widens_as_it_reads() const override { return true; }
 
   int64_t reduction_parts(int64_t rows, int64_t extent, bool columns_are_contiguous) const override {
     return cuda::reduction_parts(rows, extent, columns_are_contiguous, gpu_.hardware());

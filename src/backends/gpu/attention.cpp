@@ -9,18 +9,22 @@ Attributes with_result_order(const Call& call) {
   // Heads that were split from one row are likely to be joined again, which is then free.
   const Lengths strides = window_in_memory(call[0]).strides;
   const auto rank = std::ssize(strides);
-  return call.node().attributes.with(
-      "heads_inside", rank > 2 && strides[rank - 3] != 0 && strides[rank - 3] < strides[rank - 2]);
+  int64_t heads = 0;
+  while (heads < rank - 2 && strides[rank - 3 - heads] != 0 && strides[rank - 3 - heads] < strides[rank - 2])
+    ++heads;
+  return call.node().attributes.with("inner_heads", heads);
 }
 
-Ints result_order(int64_t rank, bool heads_inside) {
-  return heads_inside ? swapped_axes(rank - 3, rank - 2, rank) : sequence(0, rank);
+Ints result_order(int64_t rank, const Attributes& attributes) {
+  const int64_t first = rank - 2 - attributes.integer("inner_heads");
+  return joined(sequence(0, first), sequence(first + 1, rank - 1), Ints{first, rank - 1});
 }
 
 TensorType result_like(const Call& call, int input, const Length& width) {
   Lengths shape = call.lengths(input);
   shape.back() = width;
-  return {call.dtype(0), pick(shape, result_order(std::ssize(shape), call->flag("heads_inside")))};
+  return {call.dtype(0),
+          pick(shape, inverse_permutation(result_order(std::ssize(shape), call.node().attributes)))};
 }
 
 const OpDef& attend_operation() {
@@ -38,9 +42,9 @@ const OpDef& attend_operation() {
   });
 }
 
-Window result_window(const Shape& shape, bool heads_inside) {
-  const Ints order = result_order(std::ssize(shape), heads_inside);
-  return Window::dense(pick(shape, order)).permuted(order);
+Window result_window(const Shape& shape, const Attributes& attributes) {
+  const Ints order = result_order(std::ssize(shape), attributes);
+  return Window::dense(pick(shape, inverse_permutation(order))).permuted(order);
 }
 
 }  // namespace plait::detail::gpu

@@ -6,9 +6,9 @@
 //
 // "attend"  (q [B...,M,D], k [B...,N,D], v [B...,N,E], mask? [B...,M,N], key_ends? [B...,M],
 //            open_keys? [B...,M], seen? [B...,M,N])
-//     {as "attention", heads_inside} -> output [B...,M,E], statistics? f32 [2,B...,M]
-//     The rows of q, k and v are runs of aligned vectors. With `is_causal` there is no mask. With
-//     `heads_inside`, the last batch axis of the output follows M instead. A query's mask is zero for its
+//     {as "attention", inner_heads} -> output [B...,M,E], statistics? f32 [2,B...,M]
+//     The rows of q, k and v are runs of aligned vectors. With `is_causal` there is no mask. The last
+//     `inner_heads` batch axes of the output follow M instead. A query's mask is zero for its
 //     first `open_keys`. The ends only say where a block may stop: `seen` has every hidden key before that.
 // "attend_backward"  (the same seven, output, output gradient, statistics) {the same}
 //     -> the gradients of q, k and v, each with its axes as the output has them. For 16-bit types.
@@ -19,14 +19,14 @@ enum Input : std::uint8_t { q, k, v, mask, key_ends, open_keys, seen, output, gr
 }
 
 const OpDef& attend_operation();
-/// The attributes of an "attention" or its gradient, with "heads_inside".
+/// The attributes of an "attention" or its gradient, with "inner_heads".
 Attributes with_result_order(const Call& call);
-/// Permutes between `[B..., rows, columns]` and a result of those operations.
-Ints result_order(int64_t rank, bool heads_inside);
+/// Permutes a result of those operations to `[B..., rows, columns]`.
+Ints result_order(int64_t rank, const Attributes& attributes);
 /// The type of a result that is as an operand, but for its width.
 TensorType result_like(const Call& call, int input, const Length& width);
 /// A dense result, as `[B..., rows, columns]`.
-Window result_window(const Shape& shape, bool heads_inside);
+Window result_window(const Shape& shape, const Attributes& attributes);
 
 template <class List>
 auto rows_of(const List& shape) {

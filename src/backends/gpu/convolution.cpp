@@ -8,8 +8,6 @@
 namespace plait::detail::gpu {
 namespace {
 
-using OpenConvolution = BasicConvolution<Length>;
-
 template <class Geometry>
 constexpr std::array lists = {
     std::pair("image", &Geometry::image),         std::pair("filter", &Geometry::filter),
@@ -107,7 +105,7 @@ ConvolutionBuilder::ConvolutionBuilder(const Tensor& x, const Tensor& weight, co
   geometry.output.push_back(geometry.filter[0]);
 }
 
-bool ConvolutionBuilder::satisfies(const std::function<bool(const Convolution&)>& test) const {
+bool satisfies(const OpenConvolution& geometry, const std::function<bool(const Convolution&)>& test) {
   Lengths all;
   for (const auto& [name, list] : lists<OpenConvolution>) all = joined(all, geometry.*list);
   return choose(all, [test, rank = std::ssize(geometry.image)](const Ints& numbers) {
@@ -119,16 +117,6 @@ bool ConvolutionBuilder::satisfies(const std::function<bool(const Convolution&)>
            }
            return test(sample);
          }) != 0;
-}
-
-Convolution ConvolutionBuilder::pin() {
-  for (std::size_t axis = 0; axis < slides.size(); ++axis) {
-    const Slide slide = pinned(slides[axis]);
-    // Most of cuDNN's engines want the same padding on both sides.
-    const int64_t spare = slide.before - slide.reach();
-    geometry.after[axis] = spare >= 0 && spare < slide.stride ? slide.before : slide.reached_after();
-  }
-  return Convolution::of(geometry.attributes());
 }
 
 bool ConvolutionBuilder::is_pointwise() const {

@@ -39,19 +39,18 @@ struct BasicConvolution {
   Ints memory_order() const;
 };
 using Convolution = BasicConvolution<int64_t>;
+using OpenConvolution = BasicConvolution<Length>;
+
+/// Whether `test` holds for the geometry. The plan then serves all sizes with the same answer.
+bool satisfies(const OpenConvolution& geometry, const std::function<bool(const Convolution&)>& test);
 
 /// Builds a convolution or its gradients as those operations. Its tensors have their channels last.
 class ConvolutionBuilder : public ConvolutionProblem {
  public:
-  BasicConvolution<Length> geometry;
+  OpenConvolution geometry;
   Tensor filter;
 
   ConvolutionBuilder(const Tensor& x, const Tensor& weight, const Attributes& attributes);
-
-  /// Whether `test` holds for the geometry. The plan then serves all sizes with the same answer.
-  bool satisfies(const std::function<bool(const Convolution&)>& test) const;
-  /// Ties the plan to these sizes, and pads as cuDNN likes it.
-  Convolution pin();
 
   Tensor weight_to_caller(const Tensor& x) const {
     return without_height(x).permute(inverse_permutation(filter_order()));

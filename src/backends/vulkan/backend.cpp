@@ -145,6 +145,7 @@ class VulkanBackend final : public Backend {
     return vulkan::joins_neighbours(product, abilities_);
   }
   bool merges_all_projections() const override { return true; }
+  bool widens_as_it_reads() const override { return true; }
   bool overlaps_steps() const override { return true; }
   std::size_t smallest_reused_bytes() const override { return std::size_t{64} << 10; }
   std::size_t alignment() const override { return vector_bytes; }

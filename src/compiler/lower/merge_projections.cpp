@@ -138,6 +138,22 @@ class Merger {
     return projection.gating != nullptr ? std::optional(projection) : std::nullopt;
   }
 
+  static Tensor merged_weight(const std::vector<Projection>& family, const Replay& replay) {
+    const bool by_columns = family[0].gating != nullptr;
+    std::vector<Tensor> weights;
+    for (const Projection& projection : family)
+      weights.push_back(by_columns ? replay[projection.weight()].transpose() : replay[projection.weight()]);
+    return by_columns ? concat(weights, 0).contiguous().transpose() : concat(weights, 1);
+  }
+
+  /// With many rows, the gating is better done by an epilogue. The weights still merge, so that the plans for
+  /// few rows share them.
+  static bool stays_apart(const std::vector<Projection>& family, const Tensor& x) {
+    constexpr int64_t many_rows = 256;
+    return family[0].gating != nullptr && !family[0].is_quantized() &&
+           count_in(x) >= many_rows * family[0].weight().type().sizes()[0];
+  }
+
   static Tensor merged_product(const std::vector<Projection>& family, const Tensor& x, const Replay& replay) {
     const Node& first = *family[0].product;
     int64_t columns = 0;
@@ -148,7 +164,7 @@ class Merger {
         operands.push_back(replay[projection.product->inputs[input]]);
       return operands;
     };
-    if (!family[0].is_quantized()) return matmul(x.to(first.results[0].dtype), concat(all(1), 1));
+    if (!family[0].is_quantized()) return matmul(x.to(first.results[0].dtype), merged_weight(family, replay));
     return apply(Op::quantized_matmul,
                  {x.reshape(first.inputs[0].type().shape), side_by_side(all(1), columns),
                   side_by_side(all(2), columns),
@@ -156,7 +172,19 @@ class Merger {
                  first.attributes.with("columns", columns));
   }
 
+  void multiply_apart(const std::vector<Projection>& family, const Tensor& x, const Replay& replay) {
+    const Tensor weights = merged_weight(family, replay);
+    for (int64_t first = 0; const Projection& projection : family) {
+      const Tensor product = matmul(x.to(projection.product->results[0].dtype),
+                                    weights.slice(-1, {first, first + projection.columns()}))
+                                 .to(projection.result->results[0].dtype);
+      slices_[projection.result] = projection.bias ? product + replay[*projection.bias] : product;
+      first += projection.columns();
+    }
+  }
+
   void merge(const std::vector<Projection>& family, const Tensor& x, const Replay& replay) {
+    if (stays_apart(family, x)) return multiply_apart(family, x, replay);
     std::vector<Tensor> biases;
     for (const Projection& projection : family) {
       if (projection.bias) biases.push_back(replay[*projection.bias]);

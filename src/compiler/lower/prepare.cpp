@@ -21,6 +21,11 @@ bool is_large(const Node& node) {
                              [](const Value& input) { return input.type().size() >= smallest_prepared; });
 }
 
+bool widens_vector(const Node& node) {
+  return node.is(Op::cast) && is_half(node.inputs[0].type().dtype) && node.results[0].dtype == f32 &&
+         std::ranges::count_if(node.results[0].shape, [](const Dim& length) { return length != 1; }) == 1;
+}
+
 double weights_in(const Node& node) {
   return node.is(Op::constant) || node.is(Op::variable) ? static_cast<double>(node.results[0].size()) : 0;
 }
@@ -68,6 +73,8 @@ std::vector<Preparation> extract_preparations(Lowered& lowered, const Target& ta
   if (!target.optimizes()) return {};
   const std::vector<Node*> nodes = ancestors(lowered.results());
   std::vector<bool> is_read_by_runs(lowered.graph->nodes.size());
+  // Whether a value is on its way to 16 bits through elementwise work alone.
+  std::vector<bool> is_narrowed(is_read_by_runs.size());
   double budget = least_budget;
   for (const Node* node : nodes) budget += budget_per_node + budget_per_weight * weights_in(*node);
   std::vector<Preparation> preparations;
@@ -76,11 +83,18 @@ std::vector<Preparation> extract_preparations(Lowered& lowered, const Target& ta
     Node& node = **step;
     const bool is_weight = lowered.is_weight[node.id];
     if (is_weight && !is_read_by_runs[node.id]) continue;
-    const bool is_work =
-        node.op->kind != OpKind::source && node.op->kind != OpKind::view && node.results.size() == 1;
+    const bool is_work = node.op->kind != OpKind::source && node.op->kind != OpKind::view &&
+                         node.results.size() == 1 &&
+                         !(target.widens_as_it_reads() && is_narrowed[node.id] && widens_vector(node));
     const auto key = is_weight && is_work && is_large(node) ? key_of({&node}, budget) : std::nullopt;
     if (!key) {
-      for (const Value& input : node.inputs) is_read_by_runs[input.node->id] = true;
+      const bool narrows = node.op->kind == OpKind::elementwise
+                               ? is_narrowed[node.id] || is_half(node.results[0].dtype)
+                               : is_narrowed[node.id] && node.op->kind == OpKind::view;
+      for (const Value& input : node.inputs) {
+        is_read_by_runs[input.node->id] = true;
+        if (narrows) is_narrowed[input.node->id] = true;
+      }
       continue;
     }
     const Dataflow work = alone(tensor_of(lowered.graph, {&node}));

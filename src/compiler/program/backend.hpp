@@ -40,6 +40,9 @@ class Target {
   virtual bool joins_neighbours(const BasicContractionStep<Length>& /*product*/) const { return false; }
   /// Whether launches cost so much that quantised products, and a gate and what it gates, are merged too.
   virtual bool merges_all_projections() const { return false; }
+  /// Whether a 16-bit vector, such as a norm's scale, is better widened where it is read than ahead of the
+  /// runs.
+  virtual bool widens_as_it_reads() const { return false; }
   /// Whether products of bytes beat those of floats, so that layers between quantisations should stay
   /// integers.
   virtual bool multiplies_integers() const { return false; }

@@ -9,8 +9,11 @@ namespace {
 
 bool may_be_repeated(const Node& node) {
   using enum ScalarOp;
+  const Node& operand = *node.inputs[0].node;
+  if (node.op->scalar == cast && is_half(node.inputs[0].type().dtype) && operand.op->kind == OpKind::source)
+    return true;
   // Storing a small value costs nothing.
-  return (!is_small(node.results[0].count(), 1 << 16) || node.inputs[0].node->op->kind == OpKind::iota) &&
+  return (!is_small(node.results[0].count(), 1 << 16) || operand.op->kind == OpKind::iota) &&
          contains(std::array{cast, add, subtract, multiply, equal, select}, node.op->scalar);
 }
 

@@ -46,11 +46,6 @@ Tensor padding_source(PadMode mode, const Tensor& positions, const Length& lengt
   return where(phase < number(length), phase, number(mode == PadMode::reflect ? period : period - 1) - phase);
 }
 
-Slide pinned(const OpenSlide& slide) {
-  return {slide.kernel,          slide.stride,         slide.dilation,       slide.input.pinned(),
-          slide.before.pinned(), slide.after.pinned(), slide.output.pinned()};
-}
-
 Ints per_axis(const Attributes& attributes, std::string_view name, std::size_t count, int64_t least) {
   constexpr int64_t most = 1 << 24;  // So that no product of two can overflow.
   Ints list = attributes.ints(name);

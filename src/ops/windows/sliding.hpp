@@ -32,8 +32,6 @@ struct BasicSlide {
 using Slide = BasicSlide<int64_t>;
 using OpenSlide = BasicSlide<Length>;
 
-Slide pinned(const OpenSlide& slide);
-
 /// Parts of signatures. The first two are what `with_sliding` and `with_layout` add.
 inline constexpr const char* sliding_signature =
     "strides: integers, dilations: integers, padding: integers, padding_end: integers, "

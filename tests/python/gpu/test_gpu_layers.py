@@ -36,6 +36,9 @@ def scaled(shape, dtype, seed=1):
         pytest.param(49, 4104, 520, "float16", id="a cluster"),
         pytest.param(9001, 64, 512, "float16", id="one stage"),
         pytest.param(9001, 456, 648, "bfloat16", id="many tiles"),
+        pytest.param(1100, 264, 2888, "float16", id="wide tiles in pairs"),
+        pytest.param(2000, 1096, 1000, "bfloat16", id="a tile for each processor"),
+        pytest.param(30_001, 328, 504, "float16", id="several turns"),
         pytest.param(20_000, 136, 24, "float16", id="few columns"),
     ],
 )
@@ -352,3 +355,44 @@ def test_large_transpositions_with_ragged_edges(shape, dtype):
     x = random(shape, dtype)
     (actual,) = on_gpu(lambda x: x.transpose() * (x.graph.iota([shape[1]]) % 3).to(x), x)
     np.testing.assert_array_equal(actual, x.swapaxes(1, 2) * (np.arange(shape[1]) % 3).astype(dtype))
+
+
+@pytest.mark.parametrize(("dtype", "strides"), [("float32", 1), ("float32", 2), ("float16", 2)])
+def test_large_convolutions_and_their_gradients_share_plans_between_sizes(dtype, strides):
+    def outputs():
+        graph = plait.Graph()
+        x, weight = graph.input("x", dtype, ["n", 64, "h", "w"]), graph.input("weight", dtype, [64, 64, 3, 3])
+        y = plait.convolution(x, weight, strides=strides, padding=1)
+        return [y, *plait.gradients((y * y).to("float32").sum() / 4096, [x, weight])]
+
+    ours, theirs = (compile_for(device, outputs()) for device in (GPU, "cpu"))
+    for shape in (4, 64, 70, 72), (5, 64, 67, 66), (4, 64, 73, 69), (6, 64, 61, 60), (4, 64, 68, 75):
+        feeds = {"x": random(shape, dtype) * 8, "weight": scaled((64, 64, 3, 3), dtype)}
+        for actual, expected in zip(ours.run(feeds), theirs.run(feeds), strict=True):
+            error = np.linalg.norm(widen(actual.numpy()) - widen(expected.numpy()))
+            assert error <= (1e-5 if dtype == "float32" else 5e-3) * np.linalg.norm(widen(expected.numpy()))
+    assert ours.plan_count <= 2
+
+
+def test_many_rows_are_gated_in_an_epilogue():
+    x, weights = signs((1500, 256), "float16"), [signs((256, 1280), "float16", seed) for seed in (1, 2)]
+
+    def build(a):
+        gate, up = (a @ a.graph.constant(weight / 16) for weight in weights)
+        return plait.swish(gate) * up
+
+    gate, up = (widen(x) @ widen(weight) / 16 for weight in weights)
+    assert_close(*on_gpu(build, x), (gate / (1 + np.exp(-gate)) * up).astype("float16"))
+    assert plan_of(build, x).startswith("2 steps, 1 prepared")
+
+
+def test_grouped_heads_are_joined_without_a_copy():
+    q, k, v = (random((2, 70, heads, 32), "float16", seed=seed) for seed, heads in enumerate((6, 2, 2)))
+
+    def build(*operands):
+        heads = (x.transpose(1, 2) for x in operands)
+        return plait.scaled_dot_product_attention(*heads, causal=True).transpose(1, 2).flatten(2)
+
+    (exact,) = evaluate(build, [widen(x) for x in (q, k, v)], "reference")
+    np.testing.assert_allclose(*on_gpu(build, q, k, v), exact, atol=4e-3)
+    assert plan_of(build, q, k, v).startswith("1 steps")

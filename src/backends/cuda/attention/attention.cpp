@@ -101,7 +101,7 @@ std::optional<Tensors> rewrite_attention(const Call& call) {
                                   open,
                                   by_row ? call[attention_input::seen] : visible};
   const Attributes attributes = with_result_order(call);
-  const Ints order = result_order(call.type(0).rank(), attributes.flag("heads_inside"));
+  const Ints order = result_order(call.type(0).rank(), attributes);
 
   // For a gradient, lowering merges this with the forward pass.
   const Tensors forward = apply_own(attend_operation(), operands, attributes);
@@ -114,7 +114,8 @@ std::optional<Tensors> rewrite_attention(const Call& call) {
       operands[input] = with_vector_rows(finite_part(operands[input]));
   }
   // cuDNN wants the gradient to lie as the output does.
-  const Tensor gradient = densely(call[attention_input::gradient].permute(order)).permute(order);
+  const Tensor gradient =
+      densely(call[attention_input::gradient].permute(inverse_permutation(order))).permute(order);
   const Tensors results = apply_own(backward_operation(),
                                     joined(operands, std::vector{output, gradient, forward[1]}), attributes);
   // The gradient of the mask is dropped unless something needs it.

@@ -30,12 +30,13 @@ struct ComputedMask {
   }
 };
 
-template <class T, bool has_vectors, bool hides_>
+template <class T, bool hides_>
 struct StoredMask {
   static constexpr bool is_causal = false, is_stored = true, hides = hides_;
 
   const T* data;
   Index query_stride, key_stride, queries, keys;
+  bool has_vectors;
   struct {
     const boolean* data;
     Index query_stride, key_stride;
@@ -48,9 +49,12 @@ struct StoredMask {
   const T* row(Index query) const { return data + least(query, queries - 1) * query_stride; }
   f32 at(Index query, Index key) const { return widen(row(query)[least(key, keys - 1) * key_stride]); }
   void run(Index query, Index first, f32 (&entries)[8]) const {
-    Pack<T, 8> pack;
-    if constexpr (has_vectors) pack = load<8>(row(query) + least(first, keys - 8));
-    UNROLL for (int i = 0; i < 8; ++i) entries[i] = has_vectors ? widen(pack.lanes[i]) : at(query, first + i);
+    if (has_vectors) {
+      const Pack<T, 8> pack = load<8>(row(query) + least(first, keys - 8));
+      UNROLL for (int i = 0; i < 8; ++i) entries[i] = widen(pack.lanes[i]);
+    } else {
+      UNROLL for (int i = 0; i < 8; ++i) entries[i] = at(query, first + i);
+    }
   }
 };
 

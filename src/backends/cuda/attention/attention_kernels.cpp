@@ -31,7 +31,7 @@ CallStep with_heads_as_queries(CallStep step) {
     window.shape.erase(window.shape.begin() + dropped);
     window.strides.erase(window.strides.begin() + dropped);
   }
-  step.attributes.set("heads_inside", false);
+  step.attributes.set("inner_heads", int64_t{0});
   return step;
 }
 
@@ -171,10 +171,7 @@ class AttentionWriter {
   std::string result(int position, Input rows_like, Input width_like, KernelWriter& out) const {
     Shape dense = shape(rows_like);
     dense.back() = shape(width_like).back();
-    return "{" +
-           rows(out.output(step_.outputs[position]),
-                result_window(dense, step_.attributes.flag("heads_inside")), out) +
-           "}";
+    return "{" + rows(out.output(step_.outputs[position]), result_window(dense, step_.attributes), out) + "}";
   }
   std::string planes(const std::string& data, KernelWriter& out) const {
     return format("{{{}}}", join({format("{} + batch * {}", data, out.index(queries())),
@@ -196,8 +193,10 @@ class AttentionWriter {
     const bool hides = choice.buffer >= 0;
     const std::string entries = rows(out.input(view), view.window, out, 2);
     const std::string flags = hides ? rows(out.input(choice), choice.window, out, 2) : "";
-    out.line("StoredMask<{}, {}, {}> mask = {{{}, {{{}}}}};", view.dtype, has_vectors, hides,
-             join({entries, out.index(queries()), out.index(keys())}), flags);
+    out.line("StoredMask<{}, {}> mask = {{{}, {{{}}}}};", view.dtype, hides,
+             join({entries, out.index(queries()), out.index(keys()),
+                   is_open_ ? out.parameter("bool", {{has_vectors}}) : format("{}", has_vectors)}),
+             flags);
   }
 
   std::string results(KernelWriter& out) const {

@@ -57,9 +57,10 @@ std::string InstructionWriter::origin(const Instruction& instruction,
   }
   const KernelAccess& access = kernel_.accesses[instruction.access];
   if (instruction.kind == iota) return out_.integer(access.offset);
-  return writes_buffer(kernel_, access.buffer) ? out_.output(access.buffer, instruction.dtype, access.offset)
-                                               : out_.input(access.buffer, instruction.dtype, access.offset,
-                                                            context_.is_settled(access.buffer));
+  return writes_buffer(kernel_, access.buffer)
+             ? out_.output(access.buffer, instruction.dtype, access.offset)
+             : out_.input(access.buffer, instruction.dtype, access.offset,
+                          out_.may_load_early() && context_.is_settled(access.buffer));
 }
 
 std::string InstructionWriter::constant(int index) {
@@ -111,7 +112,8 @@ void InstructionWriter::write_instruction(int index, std::string_view condition,
   const std::string& argument = arguments_[index];
   const auto [first, second, third] = instruction.operands;
   const auto define = [&](const std::string& value) {
-    out_.line("const auto v{} = rounded<{}>({});", index, stored_type(instruction.dtype), value);
+    out_.line("const auto s{0} = convert<{1}>({2}); const auto v{0} = widen(s{0});", index,
+              stored_type(instruction.dtype), value);
   };
   switch (instruction.kind) {
     case Instruction::Kind::constant: return out_.line("const auto v{} = {};", index, argument);
@@ -179,7 +181,8 @@ void InstructionWriter::write_loads(const std::vector<int>& instructions, const 
   }
 }
 
-void InstructionWriter::write_lane(const std::vector<int>& instructions, const Tile& tile) {
+void InstructionWriter::write_lane(const std::vector<int>& instructions, const std::vector<int>& paired,
+                                   const Tile& tile) {
   for (const int index : kept_) {
     const Instruction& instruction = kernel_.instructions[index];
     if (!contains(instructions, index) || instruction.kind == reduce)
@@ -188,8 +191,13 @@ void InstructionWriter::write_lane(const std::vector<int>& instructions, const T
   for (const int index : instructions) {
     const Instruction& instruction = kernel_.instructions[index];
     if (instruction.kind == store && moves_vectors(instruction, tile)) {
-      out_.line("stored{}.lanes[lane] = convert<{}>(v{});", index, stored_type(instruction.dtype),
-                instruction.operands[0]);
+      // The compiler would round a value that it has just widened.
+      const int source = instruction.operands[0];
+      const bool is_fresh = kernel_.instructions[source].kind == compute && contains(instructions, source);
+      out_.line("stored{}.lanes[lane] = convert<{}>({}{});", index, stored_type(instruction.dtype),
+                is_fresh ? "s" : "v", source);
+    } else if (instruction.kind == compute && contains(paired, index)) {
+      out_.line("const auto s{0} = paired{0}.lanes[lane]; const auto v{0} = widen(s{0});", index);
     } else {
       write_instruction(index, "valid", true);
     }
@@ -198,13 +206,20 @@ void InstructionWriter::write_lane(const std::vector<int>& instructions, const T
   }
 }
 
-bool InstructionWriter::works_in_pairs(const std::vector<int>& instructions, const Tile& tile) const {
-  if (tile.lanes % 2 != 0 || kernel_.reduced_rank > 0) return false;
-  return std::ranges::all_of(instructions, [&](int index) {
+std::vector<int> InstructionWriter::in_pairs(const std::vector<int>& instructions, const Tile& tile) const {
+  std::vector<int> paired;
+  if (tile.lanes % 2 != 0) return paired;
+  std::ranges::copy_if(instructions, std::back_inserter(paired), [&](int index) {
     const Instruction& instruction = kernel_.instructions[index];
-    if (!is_half(instruction.dtype) || instruction.dtype != kernel_.instructions[0].dtype) return false;
-    if (instruction.kind == store) return moves_vectors(instruction, tile);
-    if (instruction.kind != compute) return instruction.kind != gather;
+    const auto is_ready = [&](int operand) {
+      return operand < 0 ||
+             (contains(paired, operand) && kernel_.instructions[operand].dtype == instruction.dtype);
+    };
+    if (!is_half(instruction.dtype) || instruction.per_row ||
+        !std::ranges::all_of(instruction.operands, is_ready))
+      return false;
+    if (instruction.kind != compute)
+      return contains(std::array{load, product, Instruction::Kind::constant}, instruction.kind);
     // The paired maximum tells the two zeros apart, which agrees with the other only beside a bound from +0
     // up.
     const Instruction& second = kernel_.instructions[std::max(instruction.operands[1], 0)];
@@ -212,6 +227,7 @@ bool InstructionWriter::works_in_pairs(const std::vector<int>& instructions, con
       return second.kind == Instruction::Kind::constant && !std::signbit(scalar_as<double>(second.constant));
     return contains(std::array{ScalarOp::add, ScalarOp::subtract, ScalarOp::multiply}, instruction.op);
   });
+  return paired;
 }
 
 void InstructionWriter::write_pair(const std::vector<int>& instructions) {
@@ -224,8 +240,10 @@ void InstructionWriter::write_pair(const std::vector<int>& instructions) {
     switch (instruction.kind) {
       case load: define(format("pair_at(loaded{}[chunk], lane)", index)); break;
       case product: define("pair_at(products[chunk], lane)"); break;
-      case compute: define(format("v{}.{}(v{})", first, instruction.op, second)); break;
-      case store: out_.line("set_pair(stored{}, lane, v{});", index, first); break;
+      case compute:
+        define(format("v{}.{}(v{})", first, instruction.op, second));
+        out_.line("set_pair(paired{0}, lane, v{0});", index);
+        break;
       default: define(format("{{round_pair<{0}>({1}, {1})}}", instruction.dtype, arguments_[index]));
     }
   }
@@ -242,9 +260,18 @@ void InstructionWriter::write_tile(const std::vector<int>& instructions, const T
   for (const int index : vector_stores) {
     out_.line("Pack<{}, {}> stored{};", stored_type(kernel_.instructions[index].dtype), tile.lanes, index);
   }
-  const bool in_pairs = works_in_pairs(instructions, tile);
-  out_.line("UNROLL for (int lane = 0; lane < {}; lane += {}) {{", tile.lanes, in_pairs ? 2 : 1);
-  in_pairs ? write_pair(instructions) : write_lane(instructions, tile);
+  const std::vector<int> paired = in_pairs(instructions, tile);
+  for (const int index : paired) {
+    if (kernel_.instructions[index].kind == compute)
+      out_.line("Pack<{}, {}> paired{};", kernel_.instructions[index].dtype, tile.lanes, index);
+  }
+  if (!paired.empty()) {
+    out_.line("UNROLL for (int lane = 0; lane < {}; lane += 2) {{", tile.lanes);
+    write_pair(paired);
+    out_.line("}}");
+  }
+  out_.line("UNROLL for (int lane = 0; lane < {}; ++lane) {{", tile.lanes);
+  write_lane(instructions, paired, tile);
   out_.line("}}");
   for (const int index : vector_stores) {
     const Instruction& instruction = kernel_.instructions[index];

@@ -50,10 +50,10 @@ class InstructionWriter {
   bool moves_vectors(const Instruction& instruction, const Tile& tile) const;
   void write_instruction(int instruction, std::string_view condition, bool in_lane);
   void write_loads(const std::vector<int>& instructions, const Tile& tile);
-  /// Whether it is all 16-bit arithmetic that a `Pair` can do.
-  bool works_in_pairs(const std::vector<int>& instructions, const Tile& tile) const;
+  /// The 16-bit arithmetic that a `Pair` can do ahead of the rest.
+  std::vector<int> in_pairs(const std::vector<int>& instructions, const Tile& tile) const;
   void write_pair(const std::vector<int>& instructions);
-  void write_lane(const std::vector<int>& instructions, const Tile& tile);
+  void write_lane(const std::vector<int>& instructions, const std::vector<int>& paired, const Tile& tile);
 
   KernelWriter& out_;
   std::span<const Kernel> kernels_;

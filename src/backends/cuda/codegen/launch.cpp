@@ -5,6 +5,21 @@
 #include "backends/cuda/driver/gpu.hpp"
 
 namespace plait::detail::cuda {
+namespace {
+
+constexpr std::size_t map_words = 16;
+
+void encode_tile_map(int64_t* words) {
+  alignas(128) std::array<int64_t, map_words> map = {};
+  const std::array<unsigned, 2> tile = {64, static_cast<unsigned>(words[4])}, steps = {1, 1};
+  check(driver_api().cuTensorMapEncodeTiled(map.data(), code::tile_of_u16, 2, std::bit_cast<void*>(words[0]),
+                                            &words[1], &words[3], tile.data(), steps.data(), 0,
+                                            code::tile_swizzle, code::tile_promotion, 0),
+        "describe a matrix");
+  std::ranges::copy(map, words);
+}
+
+}  // namespace
 
 KernelLaunch KernelLaunch::compiled(Handle loaded) const {
   return {{.shared_bytes = source.shared_bytes},
@@ -16,6 +31,7 @@ KernelLaunch KernelLaunch::compiled(Handle loaded) const {
           is_beside_last,
           words,
           parameters,
+          tile_maps,
           loaded};
 }
 
@@ -23,6 +39,7 @@ KernelNode ParameterBlock::fill(const KernelLaunch& launch, const Addresses& add
   values_.clear();
   pointers_.clear();
   for (const Word& word : launch.words) values_.push_back(word.resolve(addresses));
+  for (const std::size_t first : launch.tile_maps) encode_tile_map(&values_[first]);
   // A parameter narrower than a word takes its first bytes, which are the low ones.
   for (const std::size_t first : launch.parameters) pointers_.push_back(&values_[first]);
   return {.function = launch.function,
@@ -69,6 +86,14 @@ std::string KernelWriter::output(int buffer, DType dtype, int64_t offset) {
 std::string KernelWriter::status() {
   if (status_.empty()) status_ = parameter("Status*", {{0, Word::status_buffer}});
   return status_;
+}
+
+std::string KernelWriter::tile_map(const Word& address, int64_t lines, int64_t pitch, int64_t depth,
+                                   int64_t tile_lines) {
+  std::vector<Word> words = {address, {depth}, {lines}, {2 * pitch}, {tile_lines}};
+  words.resize(map_words);
+  launch_.tile_maps.push_back(launch_.words.size());
+  return parameter("const __grid_constant__ TileMap", words);
 }
 
 std::string KernelWriter::divisor(int64_t length) {

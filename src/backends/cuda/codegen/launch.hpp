@@ -41,6 +41,8 @@ struct KernelLaunch {
   std::vector<Word> words;
   /// The first word of each parameter.
   std::vector<std::size_t> parameters;
+  /// The first word of each `TileMap`. Until the address is known, its words are those of `tile_map`.
+  std::vector<std::size_t> tile_maps;
   /// Set once the source is compiled.
   Handle function = nullptr;
 
@@ -82,6 +84,8 @@ class KernelWriter {
   std::string output(int buffer, DType dtype, int64_t offset = 0);
   std::string output(const BufferView& view) { return output(view.buffer, view.dtype, view.window.offset); }
   std::string status();
+  /// A `TileMap` of `lines` of `depth` 16-bit elements, which are `pitch` apart.
+  std::string tile_map(const Word& address, int64_t lines, int64_t pitch, int64_t depth, int64_t tile_lines);
   /// A `Divisor`.
   std::string divisor(int64_t length);
 
@@ -104,6 +108,7 @@ class KernelWriter {
 
   /// The body calls `await_earlier_kernels`, in every thread, instead of starting with it.
   void awaits_by_itself() { awaits_by_itself_ = true; }
+  bool may_load_early() const { return awaits_by_itself_; }
   /// Bounds the registers so that this many blocks fit on a processor.
   void keep_resident(int64_t blocks) { resident_blocks_ = blocks; }
 

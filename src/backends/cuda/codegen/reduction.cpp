@@ -12,6 +12,7 @@ constexpr int64_t min_block_threads = 128;
 /// The elements of a row that a thread prefers to hold, and the most that it can.
 constexpr int64_t preferred_elements = 8;
 constexpr int64_t max_resident_elements = 32;
+constexpr int64_t longest_warp_row = 24 * int64_t{warp_size};
 constexpr int64_t longest_block_row = max_block_threads * max_resident_elements;
 /// About four for each processor of a large GPU.
 constexpr int64_t blocks_to_fill = 512;
@@ -75,7 +76,11 @@ RowLayout row_layout(const Kernel& kernel, const StepContext& context) {
 
   // A small kernel waits for latency, which more threads shorten as long as they all run at once.
   const int64_t size = kernel.rows() * kernel.extent();
+  // One kernel serves any number of rows that fit a warp.
+  const bool serves_all =
+      context.is_open && layout.tile.lanes == half_lanes && kernel.extent() <= longest_warp_row;
   const bool fills_device =
+      serves_all ||
       size >= (context.is_open ? layout.tile.lanes * 512 : preferred_elements * 1024) * hardware.processors;
   const int64_t elements =
       fills_device ? std::max(preferred_elements, 2 * layout.tile.lanes)
@@ -85,15 +90,14 @@ RowLayout row_layout(const Kernel& kernel, const StepContext& context) {
   layout.threads_per_row =
       std::min(power_of_two_above(ceil_div(kernel.extent(), elements)), max_block_threads);
   // A row that nearly fits one warp is better off without barriers.
-  if (fills_device && layout.threads_per_row == 2 * int64_t{warp_size} &&
-      kernel.extent() <= 24 * int64_t{warp_size})
+  if (fills_device && layout.threads_per_row == 2 * int64_t{warp_size} && kernel.extent() <= longest_warp_row)
     layout.threads_per_row = warp_size;
   layout.rows_per_block = std::max<int64_t>(min_block_threads / layout.threads_per_row, 1);
   // Rows enough to fill the GPU are better read again from its cache than wait for each other's blocks.
   if (kernel.extent() > longest_block_row && fits_cluster(kernel.extent(), hardware) &&
       kernel.rows() < 2 * int64_t{hardware.processors})
     layout.cluster = std::min(ceil_div(kernel.extent(), longest_block_row / 2), max_cluster_blocks);
-  layout.loads_ahead = !fills_device;
+  layout.loads_ahead = serves_all || !fills_device;
   layout.cover(kernel.extent());
   return layout;
 }

@@ -15,7 +15,7 @@ constexpr double least_library_work = 0x1p27;
 
 /// In multiplications of the generated kernel, whose tiles are wasted on narrow groups.
 bool has_work(const ConvolutionBuilder& problem, double least) {
-  return problem.satisfies([least](const Convolution& geometry) {
+  return satisfies(problem.geometry, [least](const Convolution& geometry) {
     const int64_t taps = element_count(part(geometry.filter, 1)) / geometry.filter.back();
     const int64_t channels = std::max<int64_t>(geometry.filter.back(), geometry.groups() > 1 ? 64 : 1);
     return static_cast<double>(element_count(geometry.output)) * static_cast<double>(taps * channels) >=
@@ -42,7 +42,9 @@ bool offer_to_library(ConvolutionBuilder& problem, const std::vector<Unknown>& u
   problem.geometry.is_planar =
       (!uses_tensor_cores || problem.is_depthwise()) && !problem.has_contiguous_channels();
   if (std::ranges::all_of(unknowns, [&](Unknown unknown) {
-        return library_convolves(problem.pin(), unknown, dtype, *library);
+        return satisfies(problem.geometry, [=, library = *library](const Convolution& geometry) {
+          return library_convolves(geometry, unknown, dtype, library);
+        });
       }))
     return true;
   problem.geometry.is_planar = false;
@@ -55,24 +57,25 @@ bool is_exact_f32(DType dtype, const LibraryContext* library) {
 
 Tensor image_gradient(ConvolutionBuilder& problem, const Tensor& gradient, const LibraryContext* library) {
   // With strides of one, it is a convolution with the filter turned around.
-  Convolution turned = problem.pin();
+  OpenConvolution turned = problem.geometry;
   std::swap(turned.image, turned.output);
   std::swap(turned.filter.front(), turned.filter.back());
-  for (Ints* padding : {&turned.before, &turned.after}) {
-    for (int64_t& pixels : *padding) pixels = 2 - pixels;
+  for (Lengths* padding : {&turned.before, &turned.after}) {
+    for (Length& pixels : *padding) pixels = 2 - pixels;
   }
-  if (!is_exact_f32(gradient.dtype(), library) || problem.geometry.groups() > 1 || !suits_winograd(turned))
+  if (!is_exact_f32(gradient.dtype(), library) || problem.geometry.groups() > 1 ||
+      !satisfies(turned, suits_winograd))
     return problem.solve(Unknown::image, problem.filter, gradient);
   const Tensor filter = problem.filter.transpose(0, 3).slice(1, {.step = -1}).slice(2, {.step = -1});
   return by_winograd(turned, gradient, filter, {});
 }
 
 Tensor filter_gradient(ConvolutionBuilder& problem, const Tensor& gradient, const LibraryContext* library) {
-  const Convolution geometry = problem.pin();
+  const OpenConvolution& geometry = problem.geometry;
   // cuDNN's repeatable engines cannot fill the GPU with a small filter.
   constexpr int64_t least_library_channel_pairs = int64_t{128} * 128;
   const bool is_small = geometry.filter.front() * geometry.filter.back() < least_library_channel_pairs;
-  return is_exact_f32(gradient.dtype(), library) && is_small && suits_winograd(geometry)
+  return is_exact_f32(gradient.dtype(), library) && is_small && satisfies(geometry, suits_winograd)
              ? filter_gradient_by_winograd(geometry, problem.images, gradient)
              : problem.solve(Unknown::filter, problem.images, gradient);
 }
@@ -133,11 +136,11 @@ std::optional<Tensors> rewrite_convolution(const Call& call, const Hardware& har
     problem.geometry.is_planar = !problem.has_contiguous_channels();
     return problem.convolve(Method::depthwise, call[2]);
   }
-  if (is_exact_f32(call.dtype(0), library) && problem.satisfies(suits_winograd)) {
+  if (is_exact_f32(call.dtype(0), library) && satisfies(problem.geometry, suits_winograd)) {
     problem.geometry.is_planar = !problem.has_contiguous_channels();
-    return problem.to_caller(by_winograd(problem.pin(), problem.images, problem.filter, call[2]));
+    return problem.to_caller(by_winograd(problem.geometry, problem.images, problem.filter, call[2]));
   }
-  const bool has_own_kernel = is_half(call.dtype(0)) && problem.satisfies(suits_tensor_product);
+  const bool has_own_kernel = is_half(call.dtype(0)) && satisfies(problem.geometry, suits_tensor_product);
   if (!(has_own_kernel && hardware.has_warpgroups()) && offer_to_library(problem, {Unknown::output}, library))
     return problem.convolve(Method::library, call[2]);
   if (!has_own_kernel) return std::nullopt;

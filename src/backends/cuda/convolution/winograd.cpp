@@ -12,29 +12,32 @@ constexpr int64_t tile_side = 4;
 constexpr int64_t plane_count = 36;
 
 /// The tiles of the output, as `[N, down, across]`.
-Shape tile_grid(const Convolution& convolution) {
-  const Shape& output = convolution.output;
+template <class Int>
+ListOf<Int> tile_grid(const BasicConvolution<Int>& convolution) {
+  const ListOf<Int>& output = convolution.output;
   return {output[0], ceil_div(output[1], tile_side), ceil_div(output[2], tile_side)};
 }
 
-/// The sum over the tiles that makes the filter's gradient is cut into this many parts, to fill the GPU.
-int64_t tile_parts(const Convolution& convolution) {
-  return ceil_div(element_count(tile_grid(convolution)), 256);
+/// The sum over the tiles that makes the filter's gradient is cut into parts of whole vectors, to fill the
+/// GPU. This gives their number and their length.
+template <class Int>
+ListOf<Int> tile_parts(const BasicConvolution<Int>& convolution) {
+  const Int tiles = element_count(tile_grid(convolution)), parts = ceil_div(tiles, 256);
+  return {parts, round_up(ceil_div(tiles, parts), lanes_of(f32))};
 }
 
-/// With whole vectors of tiles in each part.
-Shape plane_shape(const Convolution& convolution, int64_t channels) {
-  const int64_t tiles =
-      round_up(element_count(tile_grid(convolution)), tile_parts(convolution) * vector_bytes / bytes_in(f32));
-  return convolution.is_planar ? Shape{channels, tiles} : Shape{tiles, channels};
+template <class Int>
+ListOf<Int> plane_shape(const BasicConvolution<Int>& convolution, const Int& channels) {
+  const Int tiles = element_count(tile_parts(convolution));
+  return convolution.is_planar ? ListOf<Int>{channels, tiles} : ListOf<Int>{tiles, channels};
 }
 
 const OpDef& spread_operation() {
   static const auto& op = *new OpDef{
       .id = Op::winograd_spread, .kind = OpKind::kernel, .infer = [](const Call& call) {
-        const Convolution convolution = Convolution::of(call.node().attributes);
+        const auto convolution = OpenConvolution::of(call.node().attributes);
         return Types{TensorType{
-            f32, joined(Shape{plane_count},
+            f32, joined(Lengths{plane_count},
                         plane_shape(convolution,
                                     (call->flag("of_output") ? convolution.output : convolution.image)[3]))}};
       }};
@@ -44,7 +47,7 @@ const OpDef& spread_operation() {
 const OpDef& gather_operation() {
   static const auto& op = *new OpDef{
       .id = Op::winograd_gather, .kind = OpKind::kernel, .optional_from = 1, .infer = [](const Call& call) {
-        const Convolution convolution = Convolution::of(call.node().attributes);
+        const auto convolution = OpenConvolution::of(call.node().attributes);
         return Types{TensorType{f32, pick(convolution.output, convolution.memory_order())}};
       }};
   return op;
@@ -74,7 +77,7 @@ bool suits_winograd(const Convolution& convolution) {
          static_cast<double>(pixels) * static_cast<double>(element_count(filter)) >= least_products;
 }
 
-Tensor by_winograd(const Convolution& convolution, const Tensor& image, const Tensor& filter,
+Tensor by_winograd(const OpenConvolution& convolution, const Tensor& image, const Tensor& filter,
                    const Tensor& bias) {
   const Ints order = convolution.memory_order();
   const Attributes attributes = convolution.attributes();
@@ -91,13 +94,14 @@ Tensor by_winograd(const Convolution& convolution, const Tensor& image, const Te
       .permute(inverse_permutation(order));
 }
 
-Tensor filter_gradient_by_winograd(const Convolution& convolution, const Tensor& image,
+Tensor filter_gradient_by_winograd(const OpenConvolution& convolution, const Tensor& image,
                                    const Tensor& gradient) {
   const auto planes_of = [&](const Tensor& x, const Attributes& attributes) {
     const Tensor planes =
         apply_own(spread_operation(), {densely(x.permute(convolution.memory_order()))}, attributes)[0];
     const Tensor by_tile = convolution.is_planar ? planes.transpose() : planes;
-    return by_tile.reshape({plane_count, tile_parts(convolution), -1, by_tile.dim(2)});
+    return by_tile.reshape(
+        joined(Lengths{plane_count}, tile_parts(convolution), part(lengths_of(by_tile), 2)));
   };
   const Attributes attributes = convolution.attributes();
   const Tensor sums = contract(planes_of(gradient, attributes.with("of_output", true)).transpose(),

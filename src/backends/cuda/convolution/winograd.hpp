@@ -12,9 +12,9 @@ namespace plait::detail::cuda {
 
 bool suits_winograd(const Convolution& convolution);
 /// The operands and the result have their channels last, wherever they lie.
-Tensor by_winograd(const Convolution& convolution, const Tensor& image, const Tensor& filter,
+Tensor by_winograd(const OpenConvolution& convolution, const Tensor& image, const Tensor& filter,
                    const Tensor& bias);
-Tensor filter_gradient_by_winograd(const Convolution& convolution, const Tensor& image,
+Tensor filter_gradient_by_winograd(const OpenConvolution& convolution, const Tensor& image,
                                    const Tensor& gradient);
 Launches winograd_launches(const CallStep& step, const StepContext& context);
 

@@ -65,6 +65,9 @@ struct MatmulChoice {
   X(memory_type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                              \
   X(early_port, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 1)                         \
   X(early_edge, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC, 1)                          \
+  X(tile_of_u16, CU_TENSOR_MAP_DATA_TYPE_UINT16, 1)                                \
+  X(tile_swizzle, CU_TENSOR_MAP_SWIZZLE_128B, 3)                                   \
+  X(tile_promotion, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, 3)                         \
   X(real_f32, CUDA_R_32F, 0)                                                       \
   X(real_f64, CUDA_R_64F, 1)                                                       \
   X(real_f16, CUDA_R_16F, 2)                                                       \
@@ -125,6 +128,8 @@ struct MatmulChoice {
   X(cuFuncSetAttribute, Handle, int, int)                                                                 \
   X(cuLaunchKernel, Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, \
     void**, void**)                                                                                       \
+  X(cuTensorMapEncodeTiled, void*, int, unsigned, void*, const std::int64_t*, const std::int64_t*,        \
+    const unsigned*, const unsigned*, int, int, int, int)                                                 \
   X(cuStreamCreate, Handle*, unsigned)                                                                    \
   X(cuStreamDestroy_v2, Handle)                                                                           \
   X(cuStreamSynchronize, Handle)                                                                          \

@@ -111,16 +111,6 @@ std::string patches(const Convolution& convolution, int buffer, DType dtype, Ker
                       out.divisor(convolution.image[3])}));
 }
 
-/// The registers that the epilogue's loads take for each chunk of results.
-int64_t loaded_registers(const Kernel& epilogue) {
-  int64_t bytes = 0;
-  for (const Instruction& instruction : epilogue.instructions) {
-    if (instruction.kind == Instruction::Kind::load && epilogue.accesses[instruction.access].strides[1] != 0)
-      bytes += half_lanes * bytes_in(instruction.dtype);
-  }
-  return bytes / 4;
-}
-
 void write_epilogue(const ContractionStep& step, const TensorTiling& tiling, const StepContext& context,
                     KernelWriter& out) {
   InstructionWriter writer(out, {&step.epilogue, 1}, context);
@@ -140,6 +130,15 @@ void write_epilogue(const ContractionStep& step, const TensorTiling& tiling, con
 }
 
 }  // namespace
+
+int64_t loaded_registers(const Kernel& epilogue) {
+  int64_t bytes = 0;
+  for (const Instruction& instruction : epilogue.instructions) {
+    if (instruction.kind == Instruction::Kind::load && epilogue.accesses[instruction.access].strides[1] != 0)
+      bytes += half_lanes * bytes_in(instruction.dtype);
+  }
+  return bytes / 4;
+}
 
 bool is_tensor_product(const ContractionStep& step) {
   if (step.form) return runs_by(step, Method::product);

@@ -9,4 +9,11 @@ namespace plait::detail::cuda {
 bool is_tensor_product(const ContractionStep& step);
 KernelLaunch tensor_product_launch(const ContractionStep& step, const StepContext& context);
 
+/// Those of them that keep all of a Hopper's tensor cores busy.
+bool is_large_product(const ContractionStep& step, const StepContext& context);
+KernelLaunch large_product_launch(const ContractionStep& step, const StepContext& context);
+
+/// The registers that the epilogue's loads take for each chunk of results.
+int64_t loaded_registers(const Kernel& epilogue);
+
 }  // namespace plait::detail::cuda

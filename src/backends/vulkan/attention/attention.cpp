@@ -47,7 +47,7 @@ std::optional<Tensors> rewrite_attention(const Call& call, const Abilities& abil
                  is_causal || call->flag("masks_only_ends") ? Tensor() : call[in::mask],
                  is_causal ? Tensor() : call[in::key_ends], Tensor(), call[in::seen]},
                 attributes);
-  return results[0].permute(result_order(call.type(0).rank(), attributes.flag("heads_inside")));
+  return results[0].permute(result_order(call.type(0).rank(), attributes));
 }
 
 Launches attention_launches(const CallStep& step, const StepContext& context) {
@@ -92,8 +92,7 @@ AttentionBatch::AttentionBatch(Shader& shader, const CallStep& step, Value batch
     if (has(input)) describe(input, step.inputs[input]);
   }
   const Shape shape = joined(part(sizes.batch_shape, 1), Shape{sizes.queries, sizes.value_width});
-  describe(attend::output,
-           {step.outputs[0].buffer, dtype_, result_window(shape, step.attributes.flag("heads_inside"))});
+  describe(attend::output, {step.outputs[0].buffer, dtype_, result_window(shape, step.attributes)});
 }
 
 Value AttentionBatch::address(attend::Input input, Value row, std::optional<Value> column) const {
@@ -109,32 +108,41 @@ Value AttentionBatch::end(Value query) const {
              : keys_;
 }
 
-Values AttentionBatch::scores(Values products, Value query, Value first_key, Value end) const {
-  const auto entries = [&](attend::Input input, int64_t lane, int64_t count) {
-    return load_elements(address(input, query, least(first_key + lane, keys_ - count)),
-                         step_.inputs[input].dtype, count);
-  };
+Values AttentionBatch::entries(attend::Input input, Value query, Value first_key, int64_t count) const {
+  return load_elements(address(input, query, least(first_key, keys_ - count)), step_.inputs[input].dtype,
+                       count);
+}
+
+Values AttentionBatch::mask(Value query, Value first_key, int64_t lanes) const {
+  if (!has(attend::mask)) return {};
+  const Window& window = step_.inputs[attend::mask].window;
+  const bool has_vectors = window.shape.back() % lanes == 0 &&
+                           is_packed({.strides = window.strides, .offset = window.offset}, lanes);
+  Values all;
+  while (std::ssize(all) < lanes)
+    all = joined(all, entries(attend::mask, query, first_key + std::ssize(all), has_vectors ? lanes : 1));
+  return all;
+}
+
+Values AttentionBatch::scores(Values products, const Values& mask, Value query, Value first_key,
+                              Value end) const {
   const int64_t lanes = std::ssize(products);
-  for (int64_t lane = 0; has(attend::seen) && lane < lanes; ++lane) {
-    // Smaller products are lost in the rounding of the mask's -1e30.
-    const Slot shown = shader_.variable(products[lane]);
-    shader_.when(!(call(Builtin::magnitude, products[lane]) < 1e22),
-                 [&] { shown.set(pick(same(entries(attend::seen, lane, 1)[0], 0), 0, products[lane])); });
-    products[lane] = shown.get();
-  }
-  if (has(attend::mask)) {
-    const Window& mask = step_.inputs[attend::mask].window;
-    const int64_t run =
-        mask.shape.back() % lanes == 0 && is_packed({.strides = mask.strides, .offset = mask.offset}, lanes)
-            ? lanes
-            : 1;
-    for (auto product = products.begin(); product != products.end();) {
-      for (const Value entry : entries(attend::mask, product - products.begin(), run)) {
-        *product = *product + entry.to(f32);
-        ++product;
-      }
+  if (has(attend::seen)) {
+    std::vector<Slot> shown;
+    Value size = products[0].like(0.0);
+    for (const Value product : products) {
+      shown.push_back(shader_.variable(product));
+      size = size + call(Builtin::magnitude, product);
     }
+    // Smaller products are lost in the rounding of the mask's -1e30.
+    shader_.when(!(size < 1e22), [&] {
+      for (int64_t lane = 0; lane < lanes; ++lane)
+        shown[lane].set(
+            pick(same(entries(attend::seen, query, first_key + lane, 1)[0], 0), 0, products[lane]));
+    });
+    products = values_of(shown);
   }
+  for (std::size_t lane = 0; lane < mask.size(); ++lane) products[lane] = products[lane] + mask[lane].to(f32);
   std::vector<Slot> results;
   for (const Value score : products) results.push_back(shader_.variable(score));
   shader_.when(first_key + lanes > end, [&] {

@@ -34,8 +34,10 @@ class AttentionBatch {
   /// The keys from there on get no weight, and their values may be anything.
   Value end(Value query) const;
   Value scale() const { return scale_; }
-  /// From the scaled products with one key, or with an aligned run of eight. Minus infinity from `end` on.
-  Values scores(Values products, Value query, Value first_key, Value end) const;
+  /// For one key, or for an aligned run of eight. Nothing if there is no mask.
+  Values mask(Value query, Value first_key, int64_t lanes) const;
+  /// From the scaled products with those keys. Minus infinity from `end` on.
+  Values scores(Values products, const Values& mask, Value query, Value first_key, Value end) const;
   /// `exp(score - largest)`, which is 0 while every score so far is minus infinity.
   Value weight(Value score, Value largest) const;
   /// Stores neighbouring weighted `sums` over the `total` of the weights.
@@ -47,6 +49,7 @@ class AttentionBatch {
     Shader::Stride stride;
   };
   bool has(attend::Input input) const { return step_.inputs[input].buffer >= 0; }
+  Values entries(attend::Input input, Value query, Value first_key, int64_t count) const;
 
   Shader& shader_;
   const CallStep& step_;

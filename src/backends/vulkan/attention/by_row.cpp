@@ -124,8 +124,8 @@ class RowAttention : AttentionSizes {
       };
       const Value key = first + shader.as_index(thread);
       const std::vector<Values> early = fetch(thread.like(0.0));
-      scores[thread].set(
-          batch.scores({product(shader, batch, at[1], least(key, end - 1))}, at[1], key, end)[0]);
+      scores[thread].set(batch.scores({product(shader, batch, at[1], least(key, end - 1))},
+                                      batch.mask(at[1], key, 1), at[1], key, end)[0]);
       shader.barrier();
       weigh(thread.like(0.0), early);
       if (members > at_once)

@@ -11,7 +11,8 @@
 namespace plait::detail::vulkan {
 namespace {
 
-constexpr int64_t tile_queries = 32, tile_keys = 64, members = 4, threads = members * tile_queries;
+constexpr int64_t tile_queries = 32, tile_keys = 64, members = 4, threads = members * tile_queries,
+                  own_keys = tile_keys / members;
 
 /// Lines in shared memory, in vectors. The padding keeps them out of each other's banks.
 struct Panel {
@@ -49,11 +50,14 @@ class TileAttention : AttentionSizes {
     shader_.for_range(0, last_end, tile_keys, [&](Value first) {
       const auto key_words = fetch(attend::k, panels_.keys, key_width, first, last_end),
                  value_words = fetch(attend::v, panels_.values, value_width, first, last_end);
+      std::vector<Values> masks;
+      for (int64_t i = 0; i < own_keys; i += half_lanes)
+        masks.push_back(batch_.mask(query, own_key(first, i), half_lanes));
       deliver(panels_.keys, key_words);
       shader_.barrier();
       multiply(panels_.queries, panels_.keys, true);
       deliver(panels_.values, value_words);
-      const Value shrink = weigh(query, first, end);
+      const Value shrink = weigh(query, first, end, masks);
       multiply(panels_.weights, panels_.values, false);
       for (int64_t i = 0; i < std::ssize(sums_); i += 4) {
         const Value at =
@@ -144,31 +148,34 @@ class TileAttention : AttentionSizes {
     shader_.barrier();
   }
 
+  /// The members take turns at runs of eight.
+  Value own_key(Value first, int64_t i) {
+    return first + shader_.as_index(member_ * half_lanes + i * members);
+  }
+
   /// Turns this thread's products into weights, and gives what the earlier sums shrink by.
-  Value weigh(Value query, Value first_key, Value end) {
-    constexpr int64_t count = tile_keys / members;
+  Value weigh(Value query, Value first_key, Value end, const std::vector<Values>& masks) {
     Values scores;
     Value top = largest_.get();
-    for (int64_t i = 0; i < count; i += half_lanes) {
-      const Value at = panels_.sums.at(line_, member_ * (count / 4) + i / 4);
+    for (int64_t i = 0; i < own_keys; i += half_lanes) {
+      const Value at = panels_.sums.at(line_, 2 * member_ + i * members / 4);
       Values products = unpacked(joined(memory_.get(at), memory_.get(at + 1)), f32);
       for (Value& product : products) product = product * batch_.scale();
-      scores = joined(scores,
-                      batch_.scores(products, query, first_key + shader_.as_index(member_ * count + i), end));
+      scores =
+          joined(scores, batch_.scores(products, masks[i / half_lanes], query, own_key(first_key, i), end));
     }
     for (const Value score : scores) top = larger_number(score, top);
     for (const Value other : of_members(top)) top = larger_number(other, top);
     const Value shrink = batch_.weight(largest_.get(), top);
     Value total = total_.get() * shrink;
-    for (int64_t i = 0; i < count; i += half_lanes) {
+    for (int64_t i = 0; i < own_keys; i += half_lanes) {
       Values weights;
       for (int64_t lane = 0; lane < half_lanes; ++lane) {
         const Value weight = batch_.weight(scores[i + lane], top);
         total = total + weight;
-        weights.push_back(rounded(weight, dtype));
+        weights.push_back(dtype == f16 ? weight : rounded(weight, dtype));
       }
-      memory_.set(panels_.weights.at(line_, member_ * (count / half_lanes) + i / half_lanes),
-                  packed(weights, dtype));
+      memory_.set(panels_.weights.at(line_, member_ + i * members / half_lanes), packed(weights, dtype));
     }
     largest_.set(top);
     total_.set(total);
