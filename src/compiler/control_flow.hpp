@@ -8,6 +8,9 @@ namespace plait::detail {
 /// Whether it is an "if" or a "loop".
 inline bool is_control_flow(const Node& node) { return node.is(Op::if_) || node.is(Op::loop); }
 
+/// With its open lengths unknown, and no names.
+Dims known_part(const Dims& shape);
+
 struct Branches {
   Tensor condition;
   std::vector<std::vector<Tensor>> results;
@@ -19,6 +22,8 @@ Branches build_branches(const Tensor& condition, const std::function<std::vector
 
 /// The gradients of those operands that are `wanted`. The backward pass runs each body again.
 std::vector<Tensor> control_flow_gradient(const Backward& node, const std::vector<bool>& wanted);
+/// The same for a loop whose shapes change.
+std::vector<Tensor> varying_loop_gradient(const Backward& node, const std::vector<bool>& wanted);
 
 /// The same as a "branch" or a "repeat" with lowered bodies, in a graph that lowers what is added to it. Work
 /// on weights moves out of the bodies, and so does whatever is the same on every trip of a loop.

@@ -128,7 +128,8 @@ TensorList loop_gradient(const Backward& node, const std::vector<bool>& wanted) 
 }  // namespace
 
 std::vector<Tensor> control_flow_gradient(const Backward& node, const std::vector<bool>& wanted) {
-  return node.node().is(Op::if_) ? branch_gradient(node, wanted) : loop_gradient(node, wanted);
+  if (node.node().is(Op::if_)) return branch_gradient(node, wanted);
+  return (node->flag("is_concrete") ? loop_gradient : varying_loop_gradient)(node, wanted);
 }
 
 }  // namespace plait::detail

@@ -112,6 +112,7 @@ Tensors Specializer::rewrite(Node node) {
   if (node.is(Op::shape_of)) return lengths_tensor(call.graph(), call.lengths(0), {call.type(0).rank()});
   if (node.is(Op::choice)) return node.op->decompose(call);
   if (std::optional<Tensor> folded = fold_lengths(call)) return *std::move(folded);
+  if (call->flag("goes_back")) find_differentiated(*node.subgraphs[0].graph, differentiated_);
   if (is_control_flow(node) && !call->flag("is_concrete")) return specialize_control_flow(call);
   if (involves_complex(node)) return split_complex(call);
   if (node.is(Op::gradients)) return expand_gradients(call);

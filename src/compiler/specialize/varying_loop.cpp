@@ -1,4 +1,5 @@
 // A loop whose shapes change ends a stage. Its body becomes a graph of its own, with its lengths open.
+#include "compiler/control_flow.hpp"
 #include "compiler/specialize/specializer.hpp"
 
 namespace plait::detail {
@@ -7,7 +8,8 @@ namespace {
 /// So few trips are quick to plan, and unrolled they fuse and need no stage.
 constexpr int64_t most_cheaply_unrolled = 8;
 
-/// With its open lengths unknown, and no names.
+}  // namespace
+
 Dims known_part(const Dims& shape) {
   Dims known;
   for (const Length& length : Lengths(shape))
@@ -15,15 +17,13 @@ Dims known_part(const Dims& shape) {
   return known;
 }
 
-}  // namespace
-
 bool Specializer::suits_runtime(const Call& call) {
   const auto is_complex = [](const TensorType& type) { return type.dtype == complex64; };
-  // Gradients and written state have to pass through every trip.
-  if (body_begin_ != nowhere || !differentiated_.empty() ||
-      may_write(*call.node().subgraphs[0].graph, source_.training) ||
+  // Written state has to pass through every trip.
+  if (body_begin_ != nowhere || may_write(*call.node().subgraphs[0].graph, source_.training) ||
       std::ranges::any_of(joined(types_in(call.node().inputs), call.node().results), is_complex))
     return false;
+  if (call->flag("goes_back")) return true;
   if (!call.has(0)) return call.has(1) || Length(Loop::of(call).sequences[0].dim(0)) > most_cheaply_unrolled;
   const std::optional<Lengths> count = known_lengths(value_of(call[0]));
   return !count || count->at(0) > most_cheaply_unrolled;
@@ -101,13 +101,16 @@ std::optional<Tensors> Specializer::leave_to_runtime(const Call& call) {
   handed_on_ = joined(std::move(handed_on_), values);
   pinned_.insert(values.begin(), values.end());
 
-  Tensors results;
+  // The loop stays in the graph for gradients to find, until its results are cut off as handed on.
+  Node taken = call.node();
+  taken.results.clear();
   for (const TensorType& declared : alone.result_types()) {
     Lengths shape(declared.shape);
     for (Length& length : shape) length = length < 0 ? next_numbers(1)[0] : length;
-    results.push_back(handed_on_input(graph_, {declared.dtype, shape}, handed_on_.size(), alone.origin));
-    handed_on_.push_back(value_of(results.back()));
+    taken.results.push_back({declared.dtype, shape});
   }
+  const Tensors results = append_node(graph_, std::move(taken));
+  handed_on_ = joined(std::move(handed_on_), values_in(results));
   return results;
 }
 

@@ -11,7 +11,7 @@
 //     -> trips, states..., stacks...
 //     Its body is (index, states..., items..., captures...) -> states..., condition if it has one, stacked...
 //     Once specialised, both are marked "is_concrete", and a loop's attribute "trips" overrides its count and
-//     condition.
+//     condition. One that "goes_back" is the gradient of a loop whose shapes change.
 //
 // Lowering leaves two primitives, which the runtime drives for every back end:
 //

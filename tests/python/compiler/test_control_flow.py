@@ -255,6 +255,36 @@ def test_shapes_inside_a_loop_may_depend_on_its_state(device):
     assert_close(evaluate(build, [x], device)[0], expected)
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_gradients_pass_through_many_trips_whose_shapes_vary(reverse, device):
+    def build(x, items, scale):
+        def step(state, item):
+            kept = plait.compress(item[0], item[0] > 0)
+            moved = plait.tanh(state[0] * scale + kept.sum() / state[1].to(x.dtype))
+            return [moved, state[1] + 1, moved.sum()]
+
+        last, _, sums = plait.scan([x, x.graph.constant(np.int32(1))], [items], step, reverse=reverse)
+        return [last, sums]
+
+    def function(x, items, scale):
+        sums = []
+        for count, item in enumerate(items[::-1] if reverse else items, 1):
+            x = np.tanh(x * scale + item[item > 0].sum() / count)
+            sums.append(x.sum())
+        return [x, np.array(sums[::-1] if reverse else sums)]
+
+    check_gradients(build, function, [random(3), random((11, 4), seed=1), random(3, seed=2)], device)
+
+
+def test_a_loop_that_must_be_unrolled_has_a_limit():
+    def step(i, state):
+        return plait.dropout(state[0], 0.5) + plait.top_k(state[0], i % 2 + 1).values.sum()
+
+    outputs, _ = trace(lambda x: plait.for_loop(5000, [x], step), [random(4)])
+    with pytest.raises(plait.Error, match="at most 4096 times"):
+        plait.compile(outputs, training=True)
+
+
 def test_a_fed_shape_does_not_unroll_a_loop(device):
     g = plait.Graph()
     x, k = g.input("x", "float32", [4]), g.input("k", "int64", [])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import assert_close, random
+from harness import assert_close, compile_for, random
 from onnx_graphs import assert_matches_onnxruntime, load, parse
 
 import plait
@@ -109,12 +109,35 @@ def test_a_loop_whose_state_grows_is_not_unrolled(fused_device):
     assert_matches_onnxruntime(model, fused_device, *feeds)
 
 
-def test_a_growing_loop_with_a_gradient_is_unrolled_up_to_a_limit():
-    model = load(parse(GROWING, weight=np.zeros((64, 64), np.float32)))
+def growing_gradients(device, most):
+    """With a `most` of up to 8 in the graph, the loop is unrolled."""
+    model = load(parse(GROWING, weight=random((64, 64), seed=1) / 40), trainable=True)
+    x, count = model.inputs
+    y, rows = (
+        model.outputs
+        if most is None
+        else plait.replace(model.outputs, [(count, x.graph.constant(np.int64(most)))])
+    )
+    first = plait.gradients((y * y).sum() + plait.sin(rows).sum(), [x, model.graph.tensor("weight")])
+    return compile_for(device, [*first, *plait.gradients((first[0] * first[0]).sum(), [x])])
+
+
+def test_the_gradients_of_a_growing_loop_are_those_of_the_unrolled_one(fused_device):
+    looped = growing_gradients(fused_device, None)
+    for n, most in (3, 6), (1, 1), (2, 0), (4, 8):
+        x = random((n, 64))
+        expected = growing_gradients("reference", most).run({"x": x})
+        for ours, theirs in zip(looped.run({"x": x, "most": np.array(most)}), expected, strict=True):
+            np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-4, atol=1e-4)
+
+
+def test_a_growing_loop_with_a_gradient_is_not_unrolled():
+    model = load(
+        parse(GROWING.replace("64", "1").replace("int1", "int64"), weight=np.zeros((1, 1), np.float32))
+    )
     executable = plait.compile(plait.gradients(model.outputs[0].sum(), [model.inputs[0]]))
-    assert (executable.run({"x": random((2, 64)), "most": np.array(20)})[0].numpy() == 1).all()
-    with pytest.raises(plait.Error, match="at most 4096 times"):
-        executable.run({"x": random((2, 64)), "most": np.array(5000)})
+    assert (executable.run({"x": random((2, 1)), "most": np.array(4200)})[0].numpy() == 1).all()
+    assert executable.plan_count < 8
 
 
 @pytest.mark.parametrize("mode", ["avg", "max"])

@@ -26,7 +26,8 @@ LargeTiling choose_large_tiling(const ContractionStep& step, const StepContext& 
     return LargeTiling{columns, ceil_div(step.columns(), columns) % 2 == 0 ? 2 : 1};
   };
   const auto work = [&](const LargeTiling& tiling) {
-    return context.is_open ? tiling.columns * tiling.column_tiles(step) : tiling.most_results(step, context.hardware);
+    return context.is_open ? tiling.columns * tiling.column_tiles(step)
+                           : tiling.most_results(step, context.hardware);
   };
   return std::ranges::min({with_columns(192), with_columns(128)}, {}, work);
 }

@@ -1,6 +1,6 @@
-// A large 16-bit product with an epilogue, on Hopper. A block keeps its processor and works through many tiles
-// of 128 rows. One thread copies their factors into a ring of `stages`. Two warpgroups take turns at the
-// tiles, so that one multiplies while the other runs its epilogue.
+// A large 16-bit product with an epilogue, on Hopper. A block keeps its processor and works through many
+// tiles of 128 rows. One thread copies their factors into a ring of `stages`. Two warpgroups take turns at
+// the tiles, so that one multiplies while the other runs its epilogue.
 //
 // The blocks of a `cluster` have neighbouring columns, and each copies a share of the rows for all.
 #pragma once
@@ -11,8 +11,8 @@ struct LargeShape {
   int steps, row_tiles, cluster_columns;
 };
 
-/// `Plan` gives the type `T`, the constants above, a tile's `columns`, the `chunks` of 8 results that a thread
-/// finishes at a time, and whether `b_is_settled`: no kernel writes it.
+/// `Plan` gives the type `T`, the constants above, a tile's `columns`, the `chunks` of 8 results that a
+/// thread finishes at a time, and whether `b_is_settled`: no kernel writes it.
 template <class Plan>
 class LargeProduct {
   using T = typename Plan::T;
@@ -83,7 +83,8 @@ class LargeProduct {
   Corner corner(int turn) const {
     constexpr int band = 8;
     const int top = number(turn) / (band * shape_.cluster_columns) * band;
-    const int place = number(turn) - top * shape_.cluster_columns, height = least(band, shape_.row_tiles - top);
+    const int place = number(turn) - top * shape_.cluster_columns,
+              height = least(band, shape_.row_tiles - top);
     return {(top + place % height) * rows, (place / height * Plan::cluster + rank()) * Plan::columns};
   }
 
@@ -152,8 +153,8 @@ class LargeProduct {
 #pragma unroll 1
       for (int first = 0; first < 8; first += Plan::chunks) {
         Pack<T, 8> products[Plan::chunks];
-        UNROLL for (int chunk = 0; chunk < Plan::chunks; ++chunk) products[chunk] = load<8>(
-            static_cast<T*>(__cvta_shared_to_generic(own.piece(4 * (first + chunk) + lane() / 8, lane() % 8))));
+        UNROLL for (int chunk = 0; chunk < Plan::chunks; ++chunk) products[chunk] = load<8>(static_cast<T*>(
+            __cvta_shared_to_generic(own.piece(4 * (first + chunk) + lane() / 8, lane() % 8))));
         epilogue(at.row + warp() % group_warps * 16 + lane() / 8 + row_of(first),
                  at.column + column + lane() % 8 * 8, products);
       }

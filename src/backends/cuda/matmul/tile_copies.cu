@@ -21,10 +21,11 @@ struct Barrier {
   void await(int round) const {
     u32 is_open;
     do {
-      asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-                   : "=r"(is_open)
-                   : "r"(address), "r"(round & 1)
-                   : "memory");
+      asm volatile(
+          "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+          : "=r"(is_open)
+          : "r"(address), "r"(round & 1)
+          : "memory");
     } while (!is_open);
   }
 };
