@@ -12,7 +12,7 @@
 namespace plait::detail::gpu {
 
 /// For `depthwise`, the filter is `[kernel..., C]`.
-enum class Method : std::uint8_t { library, product, depthwise };
+enum class Method : std::uint8_t { library, product, depthwise, grouped };
 inline bool runs_by(const ContractionStep& step, Method method) {
   return step.form && step.form->choice<Method>("method") == method;
 }

@@ -1,5 +1,6 @@
-// The gradient of a loop whose shapes change is two more such loops. The first takes the trips again and keeps
-// their states, and the second goes back. States of many shapes cannot be stacked, so they go end to end on a tape.
+// The gradient of a loop whose shapes change is two more such loops. The first takes the trips again and
+// keeps their states, and the second goes back. States of many shapes cannot be stacked, so they go end to
+// end on a tape.
 #include "compiler/control_flow.hpp"
 #include "ops/control/bodies.hpp"
 
@@ -11,7 +12,8 @@ class Retracer {
  public:
   Retracer(const Backward& node, const std::vector<bool>& wanted) : node_(node), wanted_(wanted) {
     const Loop given = Loop::of(node);
-    forward_ = {inner(given.count), inner(given.condition), inner(given.states), inner(given.sequences), given.reverse};
+    forward_ = {inner(given.count), inner(given.condition), inner(given.states), inner(given.sequences),
+                given.reverse};
     captures_ = inner(captures_of(node));
     for (int i = 0; const Tensor& state : forward_.states) {
       TensorType& type = forward_.state_types.emplace_back(type_of(state));
@@ -22,7 +24,8 @@ class Retracer {
   }
 
   TensorList gradients() {
-    const int64_t first_sequence = 2 + states(), first_capture = first_sequence + std::ssize(forward_.sequences);
+    const int64_t first_sequence = 2 + states(),
+                  first_capture = first_sequence + std::ssize(forward_.sequences);
     // The operands whose gradients the second loop gives: as its states, and then as stacks.
     Ints operands;
     for (int64_t i = 0; i < states(); ++i) {
@@ -30,14 +33,16 @@ class Retracer {
     }
     const int64_t carried = std::ssize(operands);
     const auto take_wanted = [&](int64_t first, int64_t end) {
-      std::ranges::copy_if(sequence(first, end), std::back_inserter(operands), [&](int64_t i) { return wanted_[i]; });
+      std::ranges::copy_if(sequence(first, end), std::back_inserter(operands),
+                           [&](int64_t i) { return wanted_[i]; });
     };
     take_wanted(first_capture, node_.size());
     const int64_t summed = std::ssize(operands);
     take_wanted(first_sequence, first_capture);
 
     const TensorList found = go_back(operands, carried, summed);
-    const TensorList results = copying_into(Access::graph(node_.graph()))(tracer_.lift({found}).bodies[0], arguments_);
+    const TensorList results =
+        copying_into(Access::graph(node_.graph()))(tracer_.lift({found}).bodies[0], arguments_);
     TensorList gradients(node_.size());
     for (std::size_t i = 0; i < operands.size(); ++i)
       gradients[operands[i]] = results[i].to(node_.dtype(static_cast<int>(operands[i])));
@@ -57,7 +62,8 @@ class Retracer {
     return list;
   }
 
-  /// Gives a tape for each state, and then three stacks for each: a trip's start and end on it, and its shape.
+  /// Gives a tape for each state, and then three stacks for each: a trip's start and end on it, and its
+  /// shape.
   TensorList record() {
     Loop loop = forward_;
     for (const Tensor& state : forward_.states) {
@@ -65,12 +71,15 @@ class Retracer {
       loop.state_types.push_back({state.dtype(), {Dim()}});
     }
     const auto body = [&](const Loop::Trip& trip) {
-      Loop::Outcome outcome = take_trip(node_, {trip.index, part(trip.states, 0, states()), trip.items}, captures_, copy_);
+      Loop::Outcome outcome =
+          take_trip(node_, {trip.index, part(trip.states, 0, states()), trip.items}, captures_, copy_);
       outcome.stacked.clear();
       for (int64_t i = 0; i < states(); ++i) {
         const Tensor &state = trip.states[i], &tape = trip.states[states() + i];
         outcome.states.push_back(concat({tape, state.reshape({-1})}, 0));
-        outcome.stacked = joined(outcome.stacked, TensorList{shape_of(tape)[0], shape_of(outcome.states.back())[0], shape_of(state)});
+        outcome.stacked =
+            joined(outcome.stacked,
+                   TensorList{shape_of(tape)[0], shape_of(outcome.states.back())[0], shape_of(state)});
       }
       return outcome;
     };
@@ -82,14 +91,16 @@ class Retracer {
     const TensorList recorded = record();
     const int64_t items = std::ssize(forward_.sequences);
     const Tensor last = inner(node_.result(0)) - 1;
-    Loop loop{.sequences = joined(part(recorded, states()), forward_.sequences), .reverse = !forward_.reverse};
+    Loop loop{.sequences = joined(part(recorded, states()), forward_.sequences),
+              .reverse = !forward_.reverse};
     Ints seeded;
     for (int64_t i = 0; i < summed; ++i) {
       const auto operand = static_cast<int>(operands[i]);
       const Tensor seed = i < carried ? node_.gradient(operand - 1) : Tensor();
       const Tensor like = i < carried ? node_.result(operand - 1) : widened(node_[operand]);
       loop.states.push_back(inner(seed.is_defined() ? seed : zeros(node_.graph(), type_of(like))));
-      loop.state_types.push_back(i < carried ? forward_.state_types[operand - 2] : type_of(loop.states.back()));
+      loop.state_types.push_back(i < carried ? forward_.state_types[operand - 2]
+                                             : type_of(loop.states.back()));
       if (i < carried) seeded.push_back(operand - 2);
     }
     for (int64_t i = states(); i + 1 < std::ssize(node_.node().results); ++i) {
@@ -104,15 +115,19 @@ class Retracer {
     TensorList given;
     for (int64_t i = 0; i < states(); ++i) {
       const Tensor piece = apply(Op::slice, {recorded[i], trip.items[3 * i], trip.items[3 * i + 1]},
-                                 {{"axis", int64_t{0}}, {"start", Deferred{1}}, {"stop", Deferred{2}}, {"step", int64_t{1}}, {"expected", Dims{Dim()}}});
+                                 {{"axis", int64_t{0}},
+                                  {"start", Deferred{1}},
+                                  {"stop", Deferred{2}},
+                                  {"step", int64_t{1}},
+                                  {"expected", Dims{Dim()}}});
       given.push_back(piece.reshape(trip.items[3 * i + 2]));
     }
     given = joined(given, part(trip.items, 3 * states(), 3 * states() + items), captures_);
     // Stand-ins keep captures apart that depend on each other.
     for (Tensor& x : given) x = x.identity();
-    const Loop::Outcome outcome =
-        take_trip(node_, {last - trip.index, part(given, 0, states()), part(given, states(), states() + items)},
-                  part(given, states() + items), copy_);
+    const Loop::Outcome outcome = take_trip(
+        node_, {last - trip.index, part(given, 0, states()), part(given, states(), states() + items)},
+        part(given, states() + items), copy_);
     const TensorList outputs = pick(joined(outcome.states, outcome.stacked), seeded);
     const TensorList seeds = joined(part(trip.states, 0, carried), part(trip.items, 3 * states() + items));
     Tensor total = constant(graph_, 0.0, f32);

@@ -38,6 +38,8 @@ def scaled(shape, dtype, seed=1):
         pytest.param(9001, 456, 648, "bfloat16", id="many tiles"),
         pytest.param(1100, 264, 2888, "float16", id="wide tiles in pairs"),
         pytest.param(2000, 1096, 1000, "bfloat16", id="a tile for each processor"),
+        pytest.param(700, 1032, 8952, "float16", id="tiles that end within a slab"),
+        pytest.param(700, 4104, 1400, "float16", id="narrow tiles"),
         pytest.param(30_001, 328, 504, "float16", id="several turns"),
         pytest.param(20_000, 136, 24, "float16", id="few columns"),
     ],
@@ -96,6 +98,10 @@ CONVOLUTIONS = {
     "odd channels": ((2, 5, 9, 9), (16, 5, 3, 3), {"dilations": 2, "padding": [2, 0], "padding_end": [0, 3]}),
     "deep": ((1, 512, 7, 7), (136, 512, 3, 3), {"padding": 1}),
     "a shortcut": ((2, 64, 15, 15), (128, 64, 1, 1), {"strides": 2}),
+    "groups of 8": ((3, 88, 17, 19), (88, 8, 3, 3), {"strides": 2, "padding": 1, "groups": 11}),
+    "groups that widen": ((2, 24, 9, 30), (48, 8, 1, 5), {"dilations": 2, "padding": [0, 3], "groups": 3}),
+    "groups that narrow": ((2, 120, 6, 7), (40, 24, 2, 2), {"groups": 5}),
+    "groups of 16": ((1, 64, 13, 11), (64, 16, 3, 3), {"padding": 1, "groups": 4}),
     "1d": ((2, 80, 301), (48, 80, 3), {"strides": 2, "padding": 1}),
 }
 LARGE_CONVOLUTIONS = {
@@ -327,10 +333,11 @@ def test_16_bit_arithmetic_on_every_value(dtype):
     for actual, expected in zip(on_gpu(build, x, y), evaluate(build, [x, y], "reference")):
         assert_same(actual, expected)
     near = x[np.abs(widen(x)) < 8]
-    exact = oracles.gelu(widen(near))
-    np.testing.assert_allclose(
-        widen(*on_gpu(plait.gelu, near)), exact, 1.05 * limits(dtype).eps / 2, 2.0**-24
-    )
+    wide = widen(near)
+    for function, exact in (plait.gelu, oracles.gelu(wide)), (plait.swish, wide / (1 + np.exp(-wide))):
+        np.testing.assert_allclose(
+            widen(*on_gpu(function, near)), exact, 1.05 * limits(dtype).eps / 2, 2.0**-24
+        )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

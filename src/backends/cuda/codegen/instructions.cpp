@@ -14,6 +14,20 @@ bool writes_buffer(const Kernel& kernel, int buffer) {
   });
 }
 
+/// Whether a value is rounded to 16 bits with only multiplications on the way, which keep its error small.
+bool only_scales_half(const Kernel& kernel, int index) {
+  if (kernel.instructions[index].dtype != f32) return is_half(kernel.instructions[index].dtype);
+  for (int user = index + 1; user < std::ssize(kernel.instructions); ++user) {
+    const Instruction& instruction = kernel.instructions[user];
+    if (contains(instruction.operands, index) &&
+        (instruction.kind != compute ||
+         (instruction.op != ScalarOp::multiply && instruction.op != ScalarOp::cast) ||
+         !only_scales_half(kernel, user)))
+      return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 InstructionWriter::InstructionWriter(KernelWriter& out, std::span<const Kernel> kernels,
@@ -87,6 +101,8 @@ std::string InstructionWriter::computation(int index) const {
     case ScalarOp::checked_index: return format("checked_index({}, {}, failed)", operands, arguments_[index]);
     case ScalarOp::gelu:
       return format("op::gelu{}({})", is_half(instruction.dtype) ? "_of_half" : "", operands);
+    case ScalarOp::sigmoid:
+      return format("op::sigmoid{}({})", only_scales_half(kernel_, index) ? "_of_half" : "", operands);
     default: return format("op::{}({})", instruction.op, operands);
   }
 }

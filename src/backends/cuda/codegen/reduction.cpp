@@ -65,7 +65,8 @@ RowLayout column_layout(const Kernel& kernel, const Hardware& hardware) {
   const auto streams = std::ranges::count_if(kernel.instructions, [](const Instruction& instruction) {
     return instruction.kind == Instruction::Kind::load && !instruction.per_row;
   });
-  if (!layout.is_resident && streams == 1) layout.tile.chunks = std::max<int64_t>(layout.tile.chunks, 4);
+  if (!layout.is_resident && streams == 1)
+    layout.tile.chunks = std::max<int64_t>(layout.tile.chunks, lanes == half_lanes ? 8 : 4);
   return layout;
 }
 
@@ -201,6 +202,9 @@ KernelLaunch reduction_launch(const Kernel& kernel, const StepContext& context) 
       kernel.columns_are_contiguous ? column_layout(kernel, context.hardware) : row_layout(kernel, context);
   KernelWriter out(layout.spans_rows ? "columns" : "rows", "prelude.cu", largest_index(kernel));
   out.awaits_by_itself();
+  // Long sums of 16-bit columns need the threads more than the registers to keep the memory busy.
+  if (layout.spans_rows && !layout.is_resident && layout.tile.lanes == half_lanes)
+    out.keep_resident(2 * max_block_threads / layout.threads());
   if (layout.loads_ahead) out.line("let_next_kernel_start();");
   // Neighbouring threads must touch neighbouring memory: columns, or else the vectors of one row.
   if (layout.spans_rows) {

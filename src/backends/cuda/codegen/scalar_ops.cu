@@ -61,6 +61,13 @@ inline f32 sigmoid(f32 a) {
   return result;
 }
 
+/// For 16-bit results, within 1e-5 of its value at half the cost.
+inline f32 sigmoid_of_half(f32 a) {
+  a *= -1.44269504f;
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
 template <class T>
 T gelu(T a) {
   return a * (erfc(a * T(-0.70710678118654752440)) * T(0.5));

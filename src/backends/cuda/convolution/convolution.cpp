@@ -140,6 +140,8 @@ std::optional<Tensors> rewrite_convolution(const Call& call, const Hardware& har
     problem.geometry.is_planar = !problem.has_contiguous_channels();
     return problem.to_caller(by_winograd(problem.geometry, problem.images, problem.filter, call[2]));
   }
+  if (is_half(call.dtype(0)) && satisfies(geometry, has_narrow_groups))
+    return problem.convolve(Method::grouped, call[2]);
   const bool has_own_kernel = is_half(call.dtype(0)) && satisfies(problem.geometry, suits_tensor_product);
   if (!(has_own_kernel && hardware.has_warpgroups()) && offer_to_library(problem, {Unknown::output}, library))
     return problem.convolve(Method::library, call[2]);

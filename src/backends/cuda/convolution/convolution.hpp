@@ -9,6 +9,10 @@ namespace plait::detail::cuda {
 std::optional<Tensors> rewrite_convolution(const Call& call, const Hardware& hardware,
                                            const LibraryContext* library);
 
+/// The expression for `Patches`.
+std::string patches(const Convolution& convolution, int buffer, DType dtype, KernelWriter& out);
+bool has_narrow_groups(const Convolution& convolution);
+KernelLaunch grouped_launch(const ContractionStep& step, const StepContext& context);
 KernelLaunch depthwise_launch(const ContractionStep& step, const Convolution& convolution,
                               const StepContext& context);
 

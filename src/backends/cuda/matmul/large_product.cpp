@@ -2,34 +2,56 @@
 
 #include "backends/cuda/codegen/instructions.hpp"
 #include "backends/cuda/matmul/tensor_product.hpp"
+#include "backends/cuda/vendor/library_product.hpp"
 
 namespace plait::detail::cuda {
 namespace {
 
+constexpr int64_t narrowest_tile = 64, widest_tile = 192, tile_step = 16;
+
 struct LargeTiling {
-  static constexpr int64_t rows = 128, line_bytes = 128, slab_bytes = 8 * 32 * line_bytes, barrier_bytes = 16;
+  static constexpr int64_t rows = 128, depth = 64, slab_bytes = 8 * 32 * 2 * depth, barrier_bytes = 16;
   int64_t columns, cluster;
 
+  int64_t steps(const ContractionStep& step) const { return ceil_div(step.depth(), depth); }
   int64_t row_tiles(const ContractionStep& step) const { return ceil_div(step.rows(), rows); }
-  int64_t column_tiles(const ContractionStep& step) const { return ceil_div(step.columns(), columns); }
-  int64_t tiles(const ContractionStep& step) const { return row_tiles(step) * column_tiles(step); }
-  /// The results that the busiest processor makes.
-  int64_t most_results(const ContractionStep& step, const Hardware& hardware) const {
-    return ceil_div(tiles(step), hardware.processors) * rows * columns;
+  int64_t column_tiles(const ContractionStep& step) const {
+    return round_up(ceil_div(step.columns(), columns), cluster);
   }
-  int64_t stage_bytes() const { return (rows + columns) * line_bytes + barrier_bytes; }
+  int64_t tiles(const ContractionStep& step) const { return row_tiles(step) * column_tiles(step); }
+  int64_t stage_bytes() const { return (rows + columns) * 2 * depth + barrier_bytes; }
+  /// Shared memory sets the pace: a step's lines are written, and read for each 64 rows. A block that is
+  /// alone also waits longer for them.
+  int64_t step_cycles() const { return (2 * rows + 3 * columns) * (cluster == 1 ? 21 : 20) / 20; }
+  /// Of the busiest processor. Only its last epilogue is not hidden.
+  int64_t cycles(const ContractionStep& step, const Hardware& hardware) const {
+    return ceil_div(tiles(step), hardware.processors) * steps(step) * step_cycles() + 4 * columns;
+  }
 };
 
-/// The one that wastes least. With open lengths, the rows have no say.
+/// With open lengths, the rows have no say.
 LargeTiling choose_large_tiling(const ContractionStep& step, const StepContext& context) {
-  const auto with_columns = [&](int64_t columns) {
-    return LargeTiling{columns, ceil_div(step.columns(), columns) % 2 == 0 ? 2 : 1};
-  };
-  const auto work = [&](const LargeTiling& tiling) {
-    return context.is_open ? tiling.columns * tiling.column_tiles(step)
-                           : tiling.most_results(step, context.hardware);
-  };
-  return std::ranges::min({with_columns(192), with_columns(128)}, {}, work);
+  std::vector<LargeTiling> candidates;
+  for (int64_t columns = widest_tile; columns >= narrowest_tile;
+       columns -= context.is_open ? narrowest_tile : tile_step) {
+    for (const int64_t cluster : {2, 1}) candidates.push_back({columns, cluster});
+  }
+  return std::ranges::min(candidates, {}, [&](const LargeTiling& tiling) {
+    return context.is_open ? tiling.column_tiles(step) * tiling.step_cycles()
+                           : tiling.cycles(step, context.hardware);
+  });
+}
+
+/// The instruction names every one of its sums, so each width has its own text.
+std::string product_instruction(DType dtype, int64_t columns) {
+  const Ints sums = sequence(0, columns / 2);
+  return format(R"(static void add_product(f32 (&s)[columns / 8][4], u64 a, u64 b) {{
+asm volatile("wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {{{2}}}, %{3}, %{4}, 1, 1, 1, 0, 0;"
+: {5} : "l"(a), "l"(b));
+}})",
+                columns, dtype, join(sums, ",", [](int64_t i) { return format("%{}", i); }), sums.size(),
+                sums.size() + 1,
+                join(sums, ",", [](int64_t i) { return format(R"("+f"(s[{}][{}]))", i / 4, i % 4); }));
 }
 
 }  // namespace
@@ -45,11 +67,19 @@ bool is_large_product(const ContractionStep& step, const StepContext& context) {
       step.batches() != 1 || !is_matrix(step.a) || !is_matrix(step.b))
     return false;
   // A shallow product only streams memory.
-  if (step.rows() < LargeTiling::rows || step.columns() < 128 || step.depth() < 256) return false;
+  if (step.rows() < LargeTiling::rows || step.columns() < 128 || step.depth() < 2 * LargeTiling::depth)
+    return false;
   // Processors that stay idle in a brief product are no reason to compile more kernels.
-  if (context.is_open && step.rows() > 2 * LargeTiling::rows && step.depth() <= 2048) return true;
-  const int64_t room = hardware.processors * choose_large_tiling(step, context).most_results(step, hardware);
-  return 5 * step.rows() * step.columns() >= 4 * room;
+  if (context.is_open && step.rows() > 2 * LargeTiling::rows && step.columns() * step.depth() <= 1 << 20)
+    return true;
+  const auto cycles = static_cast<double>(choose_large_tiling(step, context).cycles(step, hardware));
+  constexpr double cycles_per_microsecond = 1750, products_per_cycle = 2048, start = 1,
+                   least_busy_share = 0.75;
+  if (!suits_library(step, hardware))
+    return start + cycles / cycles_per_microsecond < tensor_product_microseconds(step, hardware);
+  // cuBLASLt has more tilings, and splits the depth.
+  const double products = static_cast<double>(step.epilogue.rows()) * static_cast<double>(step.depth());
+  return products >= least_busy_share * cycles * products_per_cycle * hardware.processors;
 }
 
 KernelLaunch large_product_launch(const ContractionStep& step, const StepContext& context) {
@@ -63,9 +93,10 @@ KernelLaunch large_product_launch(const ContractionStep& step, const StepContext
 using T = {};
 static constexpr int columns = {}, cluster = {}, stages = {}, chunks = {};
 static constexpr bool b_is_settled = {};
+{}
 }};)",
                      step.dtype, tiling.columns, tiling.cluster, stages, chunks,
-                     context.is_settled(step.b.buffer)));
+                     context.is_settled(step.b.buffer), product_instruction(step.dtype, tiling.columns)));
   out.awaits_by_itself();
   out.keep_resident(1);
   const auto map_of = [&](const ContractionStep::Factor& factor, int64_t tile_lines) {
@@ -75,8 +106,7 @@ static constexpr bool b_is_settled = {};
   const auto number = [&](int64_t value) { return out.parameter("int", {{value}}); };
   out.line("const LargeProduct<Plan> work({});",
            join({map_of(step.a, tiling.rows / tiling.cluster), map_of(step.b, tiling.columns),
-                 format("{{{}}}", join({number(ceil_div(step.depth(), tiling.line_bytes / 2)),
-                                        number(tiling.row_tiles(step)),
+                 format("{{{}}}", join({number(tiling.steps(step)), number(tiling.row_tiles(step)),
                                         number(tiling.column_tiles(step) / tiling.cluster)}))}));
   out.line("work.run([&](Index row, Index column, const auto& products) {{");
   out.line("const Index rows = {};", out.index(step.rows()));

@@ -11,8 +11,9 @@ struct LargeShape {
   int steps, row_tiles, cluster_columns;
 };
 
-/// `Plan` gives the type `T`, the constants above, a tile's `columns`, the `chunks` of 8 results that a
-/// thread finishes at a time, and whether `b_is_settled`: no kernel writes it.
+/// `Plan` gives the type `T`, the constants above, a tile's `columns`, the instruction `add_product` for that
+/// many, the `chunks` of 8 results that a thread finishes at a time, and whether `b_is_settled`: no kernel
+/// writes it.
 template <class Plan>
 class LargeProduct {
   using T = typename Plan::T;
@@ -123,8 +124,8 @@ class LargeProduct {
       const SwizzledTile a = tile(slot.stage), b = a.from(rows);
       open_products();
       UNROLL for (int k = 0; k < SwizzledTile::depth; k += 16) {
-        multiply_by_warpgroup<T, true, false>(upper, a.descriptor(k), b.descriptor(k));
-        multiply_by_warpgroup<T, true, false>(lower, a.from(64).descriptor(k), b.descriptor(k));
+        Plan::add_product(upper, a.descriptor(k), b.descriptor(k));
+        Plan::add_product(lower, a.from(64).descriptor(k), b.descriptor(k));
       }
       close_products();
       await_products<1>();
@@ -151,7 +152,7 @@ class LargeProduct {
       }
       __syncwarp();
 #pragma unroll 1
-      for (int first = 0; first < 8; first += Plan::chunks) {
+      for (int first = 0; first < 8 && column + lane() % 8 * 8 < Plan::columns; first += Plan::chunks) {
         Pack<T, 8> products[Plan::chunks];
         UNROLL for (int chunk = 0; chunk < Plan::chunks; ++chunk) products[chunk] = load<8>(static_cast<T*>(
             __cvta_shared_to_generic(own.piece(4 * (first + chunk) + lane() / 8, lane() % 8))));

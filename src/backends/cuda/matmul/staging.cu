@@ -6,10 +6,18 @@
 inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 /// Starts to copy 16 aligned bytes, or to write zeros without reading if not `is_inside`.
-inline void start_copy(u32 destination, const void* source, bool is_inside) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "r"(is_inside ? 16 : 0)
-               : "memory");
+template <bool is_read_again = false>
+void start_copy(u32 destination, const void* source, bool is_inside) {
+#define COPY(cache)                                                                                    \
+  asm volatile("cp.async." cache ".shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), \
+               "r"(is_inside ? 16 : 0)                                                                 \
+               : "memory")
+  if constexpr (is_read_again) {
+    COPY("ca");
+  } else {
+    COPY("cg");
+  }
+#undef COPY
 }
 
 /// The same for data that is read once, which then leaves the second-level cache before anything else does.

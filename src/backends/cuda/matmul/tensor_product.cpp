@@ -96,21 +96,6 @@ std::string lines(const ContractionStep::Factor& factor, DType dtype, KernelWrit
                      ",\n"));
 }
 
-std::string patches(const Convolution& convolution, int buffer, DType dtype, KernelWriter& out) {
-  const auto axis = [&](int index) {
-    std::vector<std::string> numbers;
-    for (const int64_t number : {convolution.image[index + 1], convolution.strides[index],
-                                 convolution.dilations[index], convolution.before[index]}) {
-      numbers.push_back(out.parameter("int", {{number}}));
-    }
-    return "{" + join(numbers) + "}";
-  };
-  return format("Patches<{}>{{{}}}", dtype,
-                join({out.input(buffer, dtype), axis(0), axis(1), out.divisor(convolution.output[1]),
-                      out.divisor(convolution.output[2]), out.divisor(convolution.filter[2]),
-                      out.divisor(convolution.image[3])}));
-}
-
 void write_epilogue(const ContractionStep& step, const TensorTiling& tiling, const StepContext& context,
                     KernelWriter& out) {
   InstructionWriter writer(out, {&step.epilogue, 1}, context);
@@ -144,6 +129,10 @@ bool is_tensor_product(const ContractionStep& step) {
   if (step.form) return runs_by(step, Method::product);
   return is_half(step.dtype) && step.columns() % half_lanes == 0 && runs_along_depth(step.a, half_lanes) &&
          runs_along_depth(step.b, half_lanes);
+}
+
+double tensor_product_microseconds(const ContractionStep& step, const Hardware& hardware) {
+  return estimated_time(choose_tensor_tiling(step, hardware), step, hardware);
 }
 
 KernelLaunch tensor_product_launch(const ContractionStep& step, const StepContext& context) {

@@ -8,6 +8,7 @@ namespace plait::detail::cuda {
 
 bool is_tensor_product(const ContractionStep& step);
 KernelLaunch tensor_product_launch(const ContractionStep& step, const StepContext& context);
+double tensor_product_microseconds(const ContractionStep& step, const Hardware& hardware);
 
 /// Those of them that keep all of a Hopper's tensor cores busy.
 bool is_large_product(const ContractionStep& step, const StepContext& context);

@@ -43,8 +43,6 @@ void multiply_by_warpgroup(f32 (&sums)[fours][4], const A& a, u64 b) {
 #define NAMES_32 NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define NAMES_64 NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
                           ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define NAMES_96 NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
-                          ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define START(type, width, names) \
   "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type " {" names "}, "
 #define MULTIPLY_AS(type, width, names, B, ADDS, TURNS, A0, A1, A2, A3, ...)                             \
@@ -62,8 +60,6 @@ void multiply_by_warpgroup(f32 (&sums)[fours][4], const A& a, u64 b) {
   MULTIPLY(64, NAMES_32, "%32", "%33", "%34", "%35", "%36", "%37", "%38", SUMS_16(0), SUMS_16(4))
   MULTIPLY(128, NAMES_64, "%64", "%65", "%66", "%67", "%68", "%69", "%70",
            SUMS_16(0), SUMS_16(4), SUMS_16(8), SUMS_16(12))
-  MULTIPLY(192, NAMES_96, "%96", "%97", "%98", "%99", "%100", "%101", "%102",
-           SUMS_16(0), SUMS_16(4), SUMS_16(8), SUMS_16(12), SUMS_16(16), SUMS_16(20))
 #undef MULTIPLY
 }
 // clang-format on
