@@ -59,6 +59,15 @@ def test_16_bit_dense_layers_with_an_epilogue(rows, depth, columns, dtype):
     assert plan_of(build, x, bias, residual).startswith("1 steps")
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(20, 192 * 70), (4200, 384)])
+@pytest.mark.parametrize("runs_along_depth", [False, True])
+def test_16_bit_products_in_wide_tiles(rows, columns, runs_along_depth):
+    x, weight = signs((rows, 72), "float16"), signs((72, columns), "float16", 1)
+    stored = weight.T.copy() if runs_along_depth else weight
+    (result,) = on_gpu(lambda a, b: a @ (b.transpose() if runs_along_depth else b), x, stored)
+    assert_same(result, widen(x) @ widen(weight))
+
+
 @pytest.mark.parametrize(("depth", "columns"), [(731, 512), (512, 1001)])
 def test_16_bit_weights_of_odd_sizes(depth, columns):
     x, weight = signs((2, 150, depth), "float16"), signs((depth, columns), "float16", 1)
@@ -378,7 +387,9 @@ def test_large_convolutions_and_their_gradients_share_plans_between_sizes(dtype,
         for actual, expected in zip(ours.run(feeds), theirs.run(feeds), strict=True):
             error = np.linalg.norm(widen(actual.numpy()) - widen(expected.numpy()))
             assert error <= (1e-5 if dtype == "float32" else 5e-3) * np.linalg.norm(widen(expected.numpy()))
-    assert ours.plan_count <= 2
+    for side in range(60, 76):
+        ours.specialize({"x": [4 + side % 3, 64, side, 135 - side], "weight": [64, 64, 3, 3]})
+    assert ours.plan_count <= 8
 
 
 def test_many_rows_are_gated_in_an_epilogue():

@@ -1,15 +1,16 @@
-// A 16-bit convolution with narrow groups. A block copies the windows of 32 pixels, in a few neighbouring groups,
-// to shared memory. Each warp then makes 8 channels of them.
+// A 16-bit convolution with narrow groups. A block copies the windows of 32 pixels, in a few neighbouring
+// groups, to shared memory. Each warp then makes 8 channels of them.
 #pragma once
 
 #include "patches.cu"
 #include "tensor_cores.cu"
 
-/// `Plan` gives the `taps` of a window, the block's `groups`, and the vectors of `inputs` and `outputs` of each.
-/// A thread gets one of the block's vectors of one pixel. `image` and `filters` start at the block's first group,
-/// of which only so many `groups` exist.
+/// `Plan` gives the `taps` of a window, the block's `groups`, and the vectors of `inputs` and `outputs` of
+/// each. A thread gets one of the block's vectors of one pixel. `image` and `filters` start at the block's
+/// first group, of which only so many `groups` exist.
 template <class Plan, class T>
-Pack<T, 8> convolve_groups(const Patches<T>& image, const T* filters, Index first_row, Index rows, Index groups) {
+Pack<T, 8> convolve_groups(const Patches<T>& image, const T* filters, Index first_row, Index rows,
+                           Index groups) {
   constexpr int inputs = Plan::groups * Plan::inputs, warps = Plan::groups * Plan::outputs;
   constexpr int pieces = Plan::taps * Plan::inputs;
   // The padding keeps pixels, and the taps that are read together, out of each other's banks.
@@ -42,8 +43,8 @@ Pack<T, 8> convolve_groups(const Patches<T>& image, const T* filters, Index firs
   for (int first = 0; first < pieces; first += 4) {
     const int piece = first + threadIdx.x % 4;
     const uint4 next = weights_at(piece + 4);
-    const uint4* const own =
-        &windows[piece / Plan::inputs * tap_pitch + 4 * line * pitch + group * Plan::inputs + piece % Plan::inputs];
+    const uint4* const own = &windows[piece / Plan::inputs * tap_pitch + 4 * line * pitch +
+                                      group * Plan::inputs + piece % Plan::inputs];
     UNROLL for (int i = 0; i < 2; ++i) {
       uint4 upper = {}, lower = {};
       if (piece < pieces) upper = own[2 * i * pitch], lower = own[(2 * i + 1) * pitch];
@@ -54,7 +55,8 @@ Pack<T, 8> convolve_groups(const Patches<T>& image, const T* filters, Index firs
   }
 
   __syncthreads();
-  UNROLL for (int i = 0; i < 4; ++i) reinterpret_cast<u32*>(&windows[(4 * line + i) * (warps | 1) + warp])[threadIdx.x % 4] =
+  UNROLL for (int i = 0; i < 4;
+              ++i) reinterpret_cast<u32*>(&windows[(4 * line + i) * (warps | 1) + warp])[threadIdx.x % 4] =
       round_pair<T>(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
   __syncthreads();
   return bit_cast<Pack<T, 8>>(windows[threadIdx.x / warps * (warps | 1) + threadIdx.x % warps]);

@@ -13,7 +13,7 @@ class Carrier {
       : shader_(shader), reader_(std::move(reader)), pitch_(stage.pitch()), is_whole_(is_whole) {
     const bool across = reader_.lies_across();
     const int64_t fast = across ? lines : stage.vectors, slow = across ? stage.vectors : lines;
-    const int64_t side = std::min<int64_t>(fast, shader.threads());
+    const int64_t side = std::gcd<int64_t>(fast, shader.threads());
     for (int64_t i = 0; i < fast; i += side)
       (across ? lines_ : pieces_).push_back((shader.thread() & (side - 1)) + i);
     for (int64_t i = 0; i < slow; i += shader.threads() / side)

@@ -36,8 +36,8 @@ Stage choose_tile(const ContractionStep& step, int64_t room) {
     stage.vectors /= 2;
   // Half as wide again, a tile reads a sixth less for its arithmetic.
   const Stage wide = {stage.rows, 192, stage.vectors};
-  if (stage.columns == 128 && step.columns() % wide.columns == 0 && wide.size() <= room &&
-      element_count(wide.tiles(step)) >= groups_to_fill)
+  if (stage.rows == 128 && stage.columns == 128 && step.columns() % wide.columns == 0 &&
+      wide.size() <= room && element_count(wide.tiles(step)) >= groups_to_fill)
     return wide;
   return stage;
 }
