@@ -38,6 +38,7 @@ def measure_group(names: list[str], rounds: int) -> dict[str, Any]:
             )
             for name in names
         }
+        print(f"Compiling {', '.join(names)}", file=sys.stderr, flush=True)
         ready = [name for name, process in processes.items() if process.stdout and process.stdout.readline()]
         answers = {name: processes[name].communicate("\n")[0] for name in ready}
     return {name: json.loads(answer) for name, answer in answers.items() if answer}
@@ -49,8 +50,11 @@ def compare_whole_models(pattern: str, rounds: int, jobs: int, output: Path) -> 
     names = list(filter(re.compile(pattern).search, ROWS))
     bandwidth, groups = Floors("cuda", 1).rates["bytes"], -(-len(names) // jobs)
     records: dict[str, Any] = {}
+    output.mkdir(parents=True, exist_ok=True)
     for group in range(groups):
         records |= measure_group(names[group::groups], rounds)
+        # A run that is cut short keeps the groups that it finished.
+        (output / "cuda-models.json").write_text(json.dumps(records, indent=1))
     agreeing = [
         name for name in names if name in records and records[name]["distance"] <= ROWS[name].tolerance
     ]
@@ -74,7 +78,5 @@ def compare_whole_models(pattern: str, rounds: int, jobs: int, output: Path) -> 
         notes.append(f"The networks' geometric mean is {mean:.2f}x, and their worst {min(networks):.2f}x.")
     notes += [f"Failed, or disagreed with its peer: {name}" for name in names if name not in agreeing]
     print(text := "\n".join([*lines, "", *notes]))
-    output.mkdir(parents=True, exist_ok=True)
     (output / "cuda-models.md").write_text(text + "\n")
-    (output / "cuda-models.json").write_text(json.dumps(records, indent=1))
     return int(agreeing != names)

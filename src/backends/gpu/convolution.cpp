@@ -155,15 +155,19 @@ void ConvolutionBuilder::pad_channels() {
   const int64_t channels = geometry.image[3].pinned();
   // Few channels would be mostly padding, so where the stride allows, two pixels become one.
   const bool pairs = 2 * channels <= half_lanes && geometry.strides[1] % 2 == 0 &&
-                     geometry.dilations[1] == 1 && geometry.image[2].is_fixed();
+                     geometry.dilations[1] == 1 && geometry.before[1].is_fixed();
   const int64_t extra = round_up(channels, pairs ? half_lanes / 2 : half_lanes) - channels;
   const int64_t shift = pairs ? geometry.before[1].pinned() % 2 : 0;
   const auto paired = [&](const Tensor& x, int64_t before) {
     if (!pairs) return x;
     const Lengths shape = lengths_of(x);
-    const int64_t width = before + shape[2].pinned();
-    const Tensor even = x.pad(PadMode::zero, {0, 0, before, 0}, {0, 0, width % 2, 0});
-    return densely(even).reshape(Lengths{shape[0], shape[1], ceil_div(width, 2), half_lanes});
+    const Length width = before + shape[2], half = ceil_div(width, 2);
+    const bool is_whole = before == 0 && choose({width}, [](const Ints& sizes) { return sizes[0] % 2; }) == 0;
+    const Tensor even =
+        is_whole
+            ? view(x, OpenWindow{{shape[0], shape[1], 2 * half, shape[3]}, OpenWindow::dense(shape).strides})
+            : padded_with(x, 0.0, {0, 0, before, 0}, {0, 0, 2 * half - width, 0});
+    return densely(even).reshape(Lengths{shape[0], shape[1], half, half_lanes});
   };
   images = paired(extra == 0 ? images : with_repeated_channel(images, channels + extra), 0);
   filter = paired(filter.pad(PadMode::zero, {0, 0, 0, 0}, {0, 0, 0, extra}), shift);

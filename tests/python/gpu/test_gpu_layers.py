@@ -130,6 +130,19 @@ def test_16_bit_convolutions(case):
     assert_same(result, np.maximum(oracles.convolution(*map(widen, (x, weight, bias)), **options), 0))
 
 
+@pytest.mark.parametrize("channels", [3, 4])
+def test_16_bit_convolutions_of_few_channels_pair_the_pixels_of_any_image(channels):
+    graph, weight = plait.Graph(), signs((16, channels, 7, 7), "float16", 1)
+    x = graph.input("x", "float16", ["n", channels, "h", "w"])
+    executable = compile_for(GPU, [plait.convolution(x, graph.constant(weight), strides=2, padding=3)])
+    for shape in (2, channels, 20, 22), (3, channels, 9, 31), (2, channels, 14, 8), (2, channels, 5, 13):
+        assert "depth 224" in executable.specialize({"x": shape}).text
+        image = signs(shape, "float16")
+        exact = oracles.convolution(widen(image), widen(weight), strides=2, padding=3)
+        assert_same(executable.run({"x": image})[0].numpy(), exact)
+    assert executable.plan_count == 2
+
+
 @pytest.mark.parametrize(("dtype", "layout"), [("float32", "nchw"), ("float16", "nchw"), ("float16", "nhwc")])
 @pytest.mark.parametrize(
     ("kernel", "options"),

@@ -69,14 +69,13 @@ bool is_large_product(const ContractionStep& step, const StepContext& context) {
   // A shallow product only streams memory.
   if (step.rows() < LargeTiling::rows || step.columns() < 128 || step.depth() < 2 * LargeTiling::depth)
     return false;
-  // Processors that stay idle in a brief product are no reason to compile more kernels.
-  if (context.is_open && step.rows() > 2 * LargeTiling::rows && step.columns() * step.depth() <= 1 << 20)
-    return true;
   const auto cycles = static_cast<double>(choose_large_tiling(step, context).cycles(step, hardware));
   constexpr double cycles_per_microsecond = 1750, products_per_cycle = 2048, start = 1,
                    least_busy_share = 0.75;
-  if (!suits_library(step, hardware))
-    return start + cycles / cycles_per_microsecond < tensor_product_microseconds(step, hardware);
+  // With open lengths, a call of the library would keep the CUDA graph from being updated, which costs more
+  // than a small layer can lose.
+  if (!suits_library(step, hardware) || (context.is_open && step.columns() * step.depth() <= 1 << 20))
+    return start + cycles / cycles_per_microsecond < tensor_product_microseconds(step, context);
   // cuBLASLt has more tilings, and splits the depth.
   const double products = static_cast<double>(step.epilogue.rows()) * static_cast<double>(step.depth());
   return products >= least_busy_share * cycles * products_per_cycle * hardware.processors;

@@ -12,6 +12,8 @@ namespace {
 constexpr int64_t stage_depth = 64;
 /// With fewer, a deep product waits for each fetch.
 constexpr int64_t least_stages = 3, most_stages = 8;
+/// Steps with open lengths keep to the tilings for these.
+constexpr int64_t few_rows = 128, many_rows = 8192;
 
 struct TensorTiling {
   int64_t rows = 128;
@@ -74,17 +76,18 @@ TensorTiling choose_tensor_tiling(const ContractionStep& step, const Hardware& h
   return tiling;
 }
 
+TensorTiling best_for(int64_t rows, const ContractionStep& step, const Hardware& hardware) {
+  return choose_tensor_tiling(
+      {.a = {.depth = step.a.depth}, .epilogue = {.shape = {step.batches(), rows, step.columns()}}},
+      hardware);
+}
+
 /// The best tiling for a few rows or the best for many, unless both are far from the best for these.
 TensorTiling choose_common_tiling(const ContractionStep& step, const Hardware& hardware) {
-  constexpr int64_t few_rows = 128, many_rows = 8192;
   constexpr double most_slowdown = 1.6;
   const auto time_of = [&](const TensorTiling& tiling) { return estimated_time(tiling, step, hardware); };
-  const auto best_for = [&](int64_t rows) {
-    const ContractionStep other{.a = {.depth = step.a.depth},
-                                .epilogue = {.shape = {step.batches(), rows, step.columns()}}};
-    return choose_tensor_tiling(other, hardware);
-  };
-  const TensorTiling common = std::ranges::min({best_for(few_rows), best_for(many_rows)}, {}, time_of);
+  const TensorTiling common = std::ranges::min(
+      {best_for(few_rows, step, hardware), best_for(many_rows, step, hardware)}, {}, time_of);
   const TensorTiling own = choose_tensor_tiling(step, hardware);
   return time_of(common) <= most_slowdown * time_of(own) ? common : own;
 }
@@ -131,8 +134,9 @@ bool is_tensor_product(const ContractionStep& step) {
          runs_along_depth(step.b, half_lanes);
 }
 
-double tensor_product_microseconds(const ContractionStep& step, const Hardware& hardware) {
-  return estimated_time(choose_tensor_tiling(step, hardware), step, hardware);
+double tensor_product_microseconds(const ContractionStep& step, const StepContext& context) {
+  return estimated_time(best_for(context.is_open ? few_rows : step.rows(), step, context.hardware), step,
+                        context.hardware);
 }
 
 KernelLaunch tensor_product_launch(const ContractionStep& step, const StepContext& context) {

@@ -8,7 +8,8 @@ namespace plait::detail::cuda {
 
 bool is_tensor_product(const ContractionStep& step);
 KernelLaunch tensor_product_launch(const ContractionStep& step, const StepContext& context);
-double tensor_product_microseconds(const ContractionStep& step, const Hardware& hardware);
+/// An estimate. With open lengths it is of the tiling for a few rows, so that two kernels serve most sizes.
+double tensor_product_microseconds(const ContractionStep& step, const StepContext& context);
 
 /// Those of them that keep all of a Hopper's tensor cores busy.
 bool is_large_product(const ContractionStep& step, const StepContext& context);
