@@ -42,6 +42,12 @@ std::string format_arguments(std::string_view pattern, fmt::format_args argument
   return fmt::vformat(pattern, arguments);
 }
 
+void append_arguments(std::string& text, std::string_view pattern, fmt::format_args arguments) {
+  fmt::memory_buffer buffer;
+  fmt::vformat_to(fmt::appender(buffer), pattern, arguments);
+  text.append(buffer.data(), buffer.size());
+}
+
 std::string quote(std::string_view text) { return fmt::format("{:?}", text); }
 
 std::string digest(std::string_view bytes) {

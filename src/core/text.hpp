@@ -14,6 +14,7 @@ namespace plait::detail {
 using plait::to_string;
 
 std::string format_arguments(std::string_view pattern, fmt::format_args arguments);
+void append_arguments(std::string& text, std::string_view pattern, fmt::format_args arguments);
 
 /// Any exception as an `Error`. For `std::bad_alloc` it allocates nothing.
 Error as_error(const std::exception& thrown) noexcept;
@@ -34,6 +35,14 @@ inline constexpr auto format = [](std::string_view pattern, const auto&... argum
     return format_arguments(pattern, fmt::make_format_args(values...));
   }(printable(arguments)...);
 };
+
+/// `text += format(...)`, with no string in between.
+template <class... Arguments>
+void append_formatted(std::string& text, std::string_view pattern, const Arguments&... arguments) {
+  [&](const auto&... values) {
+    append_arguments(text, pattern, fmt::make_format_args(values...));
+  }(printable(arguments)...);
+}
 
 template <class... Arguments>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(std::string_view pattern, const Arguments&... arguments) {
@@ -61,7 +70,7 @@ std::string join(const Range& items, std::string_view separator, const Show& sho
 }
 
 inline std::string join(const std::vector<std::string>& items, std::string_view separator = ", ") {
-  return join(items, separator, [](const std::string& item) { return item; });
+  return join(items, separator, [](std::string_view item) { return item; });
 }
 
 /// In double quotes, with quotes and control characters escaped.

@@ -58,13 +58,16 @@ void ParameterBlock::start(const KernelLaunch& launch, const Addresses& addresse
 
 KernelWriter::KernelWriter(std::string name, std::string_view file, int64_t largest_index)
     : launch_{.source = {.name = "plait_" + std::move(name)}} {
-  declare(format("using Index = {};", largest_index <= largest_narrow_index ? "int" : "long long"));
-  declare(format("#include \"{}\"", file));
+  // Every new shape writes its kernels again, so growing these would be much of its cost.
+  body_.reserve(4096), declarations_.reserve(512), signature_.reserve(512);
+  launch_.words.reserve(64), launch_.parameters.reserve(32);
+  append_formatted(declarations_, "using Index = {};\n#include \"{}\"\n",
+                   largest_index <= largest_narrow_index ? "int" : "long long", file);
 }
 
-std::string KernelWriter::parameter(std::string_view type, const std::vector<Word>& words) {
-  std::string name = format("a{}", signature_.size());
-  signature_.push_back(format("{} {}", type, name));
+std::string KernelWriter::parameter(std::string_view type, std::span<const Word> words) {
+  std::string name = 'a' + std::to_string(launch_.parameters.size());
+  signature_.append(signature_.empty() ? "" : ", ").append(type).append(" ").append(name);
   launch_.parameters.push_back(launch_.words.size());
   launch_.words.insert(launch_.words.end(), words.begin(), words.end());
   return name;
@@ -134,20 +137,27 @@ KernelLaunch KernelWriter::finish(int64_t blocks, int64_t threads, int64_t clust
   launch_.blocks = static_cast<unsigned>(blocks);
   launch_.threads = static_cast<unsigned>(threads);
   launch_.has_clusters = cluster > 1;
-  launch_.source.text =
-      format("{}extern \"C\" __global__ void __launch_bounds__({}{}) {}{}({}) {{\n{}{}}}\n", declarations_,
-             threads, resident_blocks_ > 0 ? format(", {}", resident_blocks_) : "",
-             cluster > 1 ? format("__cluster_dims__({}) ", cluster) : "", launch_.source.name,
-             join(signature_), awaits_by_itself_ ? "" : "await_earlier_kernels();\n", body_);
+  append_formatted(declarations_, "extern \"C\" __global__ void __launch_bounds__({}{}) {}{}(", threads,
+                   resident_blocks_ > 0 ? format(", {}", resident_blocks_) : "",
+                   cluster > 1 ? format("__cluster_dims__({}) ", cluster) : "", launch_.source.name);
+  const std::array<std::string_view, 5> pieces = {
+      declarations_, signature_, awaits_by_itself_ ? ") {\n" : ") {\nawait_earlier_kernels();\n", body_,
+      "}\n"};
+  launch_.source.text.reserve(declarations_.size() + signature_.size() + body_.size() + 32);
+  for (const std::string_view piece : pieces) launch_.source.text.append(piece);
   return std::move(launch_);
 }
 
 std::string position(const std::vector<std::string>& strides, std::size_t count) {
-  std::vector<std::string> terms;
+  std::string sum;
   for (std::size_t axis = 0; axis < count; ++axis) {
-    if (strides[axis] != "0") terms.push_back(format("c{} * {}", axis, strides[axis]));
+    if (strides[axis] != "0")
+      sum.append(sum.empty() ? "(c" : " + c")
+          .append(std::to_string(axis))
+          .append(" * ")
+          .append(strides[axis]);
   }
-  return terms.empty() ? "0" : "(" + join(terms, " + ") + ")";
+  return sum.empty() ? "0" : sum + ")";
 }
 
 std::string stored_type(DType dtype) { return dtype == boolean ? "boolean" : to_string(dtype); }

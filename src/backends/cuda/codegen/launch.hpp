@@ -72,7 +72,10 @@ class KernelWriter {
   /// `file` is the one in `kernels/` to include. `largest_index` decides whether `Index` has 32 or 64 bits.
   KernelWriter(std::string name, std::string_view file, int64_t largest_index);
 
-  std::string parameter(std::string_view type, const std::vector<Word>& words);
+  std::string parameter(std::string_view type, std::span<const Word> words);
+  std::string parameter(std::string_view type, std::initializer_list<Word> words) {
+    return parameter(type, std::span(words));
+  }
   std::string index(int64_t value) { return parameter("Index", {{value}}); }
   std::string integer(int64_t value) { return parameter("i64", {{value}}); }
   /// As the type that arithmetic on `dtype` happens in.
@@ -99,7 +102,8 @@ class KernelWriter {
   /// Adds a line of the kernel's body.
   template <class... Arguments>
   void line(std::string_view pattern, const Arguments&... arguments) {
-    body_.append(detail::format(pattern, arguments...)).push_back('\n');
+    append_formatted(body_, pattern, arguments...);
+    body_.push_back('\n');
   }
   /// Adds text before the kernel.
   void declare(std::string_view text) { declarations_.append(text).push_back('\n'); }
@@ -118,7 +122,7 @@ class KernelWriter {
  private:
   KernelLaunch launch_;
   std::string declarations_;
-  std::vector<std::string> signature_;
+  std::string signature_;
   std::string body_;
   std::string status_;
   bool awaits_by_itself_ = false;

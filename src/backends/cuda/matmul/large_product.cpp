@@ -3,6 +3,7 @@
 #include "backends/cuda/codegen/instructions.hpp"
 #include "backends/cuda/matmul/tensor_product.hpp"
 #include "backends/cuda/vendor/library_product.hpp"
+#include "core/process/made_once.hpp"
 
 namespace plait::detail::cuda {
 namespace {
@@ -44,14 +45,21 @@ LargeTiling choose_large_tiling(const ContractionStep& step, const StepContext& 
 
 /// The instruction names every one of its sums, so each width has its own text.
 std::string product_instruction(DType dtype, int64_t columns) {
-  const Ints sums = sequence(0, columns / 2);
+  // The lists for each number of sums.
+  const auto& lists = made_once([] {
+    std::vector<std::array<std::string, 2>> all(1);
+    for (int64_t i = 0; i < widest_tile / 2; ++i) {
+      all.push_back({format("{}{}%{}", all[i][0], i > 0 ? "," : "", i),
+                     format(R"({}{}"+f"(s[{}][{}]))", all[i][1], i > 0 ? "," : "", i / 4, i % 4)});
+    }
+    return all;
+  });
+  const auto& [names, sums] = lists[columns / 2];
   return format(R"(static void add_product(f32 (&s)[columns / 8][4], u64 a, u64 b) {{
 asm volatile("wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {{{2}}}, %{3}, %{4}, 1, 1, 1, 0, 0;"
 : {5} : "l"(a), "l"(b));
 }})",
-                columns, dtype, join(sums, ",", [](int64_t i) { return format("%{}", i); }), sums.size(),
-                sums.size() + 1,
-                join(sums, ",", [](int64_t i) { return format(R"("+f"(s[{}][{}]))", i / 4, i % 4); }));
+                columns, dtype, names, columns / 2, columns / 2 + 1, sums);
 }
 
 }  // namespace
