@@ -1,7 +1,7 @@
 #include <atomic>
 
 #include "core/executables.hpp"
-#include "core/process/threads.hpp"
+#include "core/process/spare_threads.hpp"
 #include "ranks/turn.hpp"
 #include "runtime/attempt.hpp"
 #include "runtime/executable_state.hpp"
@@ -70,7 +70,7 @@ void start(const std::shared_ptr<Compilation>& compilation, const CompileOptions
       const std::function<void()> task = [compilation] { compilation->run(); };
       if (options.executor) return options.executor(task);
       if (options.wait_for_completion) return task();
-      start_thread("compiling", task).detach();
+      start_on_spare_thread("compiling", task);
     } catch (const std::exception& thrown) {
       fail_because(thrown, "compile: could not start the task");
     }

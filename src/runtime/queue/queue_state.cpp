@@ -5,7 +5,7 @@
 #include "core/access.hpp"
 #include "core/process/cancellation.hpp"
 #include "core/process/fork.hpp"
-#include "core/process/threads.hpp"
+#include "core/process/spare_threads.hpp"
 #include "core/shapes.hpp"
 #include "plait/cancel_scope.hpp"
 #include "runtime/attempt.hpp"
@@ -17,19 +17,26 @@ thread_local const QueueState* served_queue = nullptr;
 }
 
 void QueueState::submit(std::shared_ptr<CommandBufferState> buffer) {
-  stay_loaded();  // It may wait for the loader, so not under the lock.
+  ensure_thread();
   bool was_asleep = false;
   {
     const BriefLock lock(this);
-    notice_fork();
     if (is_closed_) fail("commit: the buffer's queue has been destroyed");
-    if (!thread_.joinable())
-      thread_ = start_thread("a queue", [self = shared_from_this()] { self->serve(); });
+    has_thread_ = true;
     pending_.push_back(std::move(buffer));
     ++buffers_committed_;
     was_asleep = std::exchange(is_asleep_, false);
   }
   if (was_asleep) wake_all(wakeups_);
+}
+
+void QueueState::ensure_thread() {
+  {
+    const BriefLock lock(this);
+    notice_fork();
+    if (has_thread_ || is_closed_) return;
+  }
+  start_on_spare_thread("a queue", [self = shared_from_this()] { self->serve(); });
 }
 
 void QueueState::close() {
@@ -38,23 +45,23 @@ void QueueState::close() {
     notice_fork();
     is_closed_ = true;
   }
-  if (!thread_.joinable()) return;
   wake_all(wakeups_);
   interrupt();
   // A handler may hold the last handle.
-  if (is_current()) return thread_.detach();
-  const std::optional<Error> stopped = attempt([&] {
+  if (!has_thread_ || is_current()) return;
+  const auto await_end = [&] {
     while (has_ended_ == 0) sleep_while(has_ended_, 0);
-  });
-  if (stopped) is_abandoned_ = true;
-  thread_.join();
+  };
+  if (!attempt(await_end)) return;
+  is_abandoned_ = true;
+  const Uncancellable briefly;
+  await_end();
 }
 
 void QueueState::notice_fork() noexcept {
   if (std::exchange(generation_, fork_generation()) == fork_generation()) return;
-  // There is no such thread to join. Its buffers are dropped in their turn, outside the lock.
-  std::construct_at(&thread_);
-  is_asleep_ = false;
+  // The next thread drops the parent's buffers in their turn, outside the lock.
+  has_thread_ = is_served_ = is_asleep_ = false;
 }
 
 bool QueueState::is_current() const { return served_queue == this; }
@@ -84,11 +91,15 @@ void QueueState::forget_past_failures() {
 }
 
 void QueueState::serve() {
+  // First commits that race each ask for a thread.
+  if (const BriefLock lock(this); std::exchange(is_served_, true)) return;
   served_queue = this;
   while (const std::shared_ptr<CommandBufferState> buffer = next()) {
     ++buffers_taken_;
     buffer->execute();
   }
+  served_queue = nullptr;
+  unwritten_.clear();
   wake_all(has_ended_);
 }
 

@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <deque>
-#include <thread>
 #include <variant>
 
 #include "plait/queue.hpp"
@@ -34,6 +33,7 @@ class QueueState : public std::enable_shared_from_this<QueueState> {
   std::uint64_t buffers_committed() const { return buffers_committed_; }
 
  private:
+  void ensure_thread();
   void serve();
   /// Null when the queue is closed and empty.
   std::shared_ptr<CommandBufferState> next();
@@ -51,7 +51,7 @@ class QueueState : public std::enable_shared_from_this<QueueState> {
   std::deque<std::shared_ptr<CommandBufferState>> pending_;
   std::shared_ptr<EventState> awaited_;
   bool is_asleep_ = false;
-  std::thread thread_;
+  bool has_thread_ = false, is_served_ = false;
   std::uint32_t generation_ = 0;
 };
 

@@ -155,6 +155,10 @@ def test_one_thread_starts_no_other():
     check("one_thread")
 
 
+def test_queues_and_compilations_reuse_threads():
+    check("reused_threads")
+
+
 @on_cpu
 def test_idle_threads_never_wake():
     check("idle")

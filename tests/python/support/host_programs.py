@@ -119,12 +119,9 @@ def many_runs(device, count):
 
 
 def many_executables(device, count):
-    # NVIDIA's Vulkan driver keeps 300 bytes for every thread that has called it.
-    queue = plait.Queue() if device == "vulkan" else None
-
     def step(_):
         x = plait.Graph().input("x", "float32", [4])
-        plait.compile([x * 2], device=device).run_async({"x": ONES[0, :4]}, queue=queue).wait()
+        plait.compile([x * 2], device=device).run_async({"x": ONES[0, :4]}).wait()
 
     print(growth(step, int(count)))
 
@@ -353,6 +350,26 @@ def one_thread():
     executable.bind({"x": ONES}).run()
     assert works(executable) and status("Threads") == before
     assert works(product(threads=2)) and status("Threads") == before + 1
+
+
+def reused_threads():
+    used = set()
+    for _ in range(200):
+        x = plait.Graph().input("x", "float32", [4])
+        compiled = threading.Event()
+
+        def note(*_, done=compiled):
+            used.add(threading.get_native_id())
+            done.set()
+
+        plait.compile([x * 2], wait_for_completion=False, on_compiled=note)
+        assert compiled.wait(60)
+        queue = plait.Queue()
+        buffer = queue.command_buffer()
+        buffer.on_completed(note)
+        buffer.commit()
+        buffer.wait_until_completed()
+    assert len(used) < 20
 
 
 def idle():
