@@ -62,11 +62,15 @@ RowLayout column_layout(const Kernel& kernel, const Hardware& hardware) {
   layout.threads_per_row = std::min(members, max_block_threads / (fills_device() ? 2 : 1) / slots);
   layout.rows_per_block = std::max(slots, min_block_threads / layout.threads_per_row);
   layout.cover(kernel.extent());
-  const auto streams = std::ranges::count_if(kernel.instructions, [](const Instruction& instruction) {
-    return instruction.kind == Instruction::Kind::load && !instruction.per_row;
-  });
-  if (!layout.is_resident && streams == 1)
-    layout.tile.chunks = std::max<int64_t>(layout.tile.chunks, lanes == half_lanes ? 8 : 4);
+  const auto count_of = [&](Instruction::Kind kind) {
+    return std::ranges::count_if(kernel.instructions, [&](const Instruction& instruction) {
+      return instruction.kind == kind && !instruction.per_row;
+    });
+  };
+  // Only a plain sum has the registers for eight vectors on their way.
+  const bool is_plain = count_of(Instruction::Kind::store) == 0 && count_of(Instruction::Kind::compute) <= 1;
+  if (!layout.is_resident && count_of(Instruction::Kind::load) == 1)
+    layout.tile.chunks = std::max<int64_t>(layout.tile.chunks, lanes == half_lanes && is_plain ? 8 : 4);
   return layout;
 }
 
