@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gpu_graphs import GPU, on_gpu, plan_of, signs
-from harness import assert_close, assert_same, random, widen
+from harness import assert_close, assert_same, compile_for, random, widen
 
 import plait
 
@@ -15,6 +15,8 @@ pytestmark = pytest.mark.only_on(GPU)
     [
         (1, 4104, 1032, "float16"),
         (1, 136, 40_008, "bfloat16"),
+        (1, 2048, 2000, "bfloat16"),
+        (1, 25_000, 520, "float16"),
         (7, 520, 8200, "bfloat16"),
         (13, 2056, 520, "float16"),
         (29, 1032, 9000, "float16"),
@@ -69,6 +71,56 @@ def test_quantised_weights_stay_quantised(rows, depth, dtype, bits, block, has_z
         assert ("quantized_matmul" in plan_of(build, x)) == (rows <= 16)
     else:
         assert ("expand_levels" if rows > 64 else "(packed)") in plan_of(build, x)
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("depth", "columns", "bits", "block", "has_zero"),
+    [
+        (2304, 1704, 8, 0, False),
+        (608, 20_000, 4, 32, False),
+        (9248, 40, 4, 16, True),
+        (1120, 2200, 8, 16, False),
+        (896, 120, 8, 64, True),
+        (20_480, 24, 4, 512, False),
+    ],
+)
+def test_one_row_of_any_magnitudes_times_quantised_weights(depth, columns, bits, block, has_zero, precision):
+    rng, block, most = np.random.default_rng(0), block or depth, 2 ** (bits - 1)
+    levels = rng.integers(-most, most, (depth, columns)).astype("int8")
+    zero = (rng.integers(-most, most, (depth // block, columns)) * has_zero).astype("int8")
+    scale = (2.0 ** rng.integers(-9, -6, zero.shape)).astype(precision)
+    # No column takes element 5, and the first few take one element each.
+    levels[5], levels[:, :20] = zero[0], zero.repeat(block, 0)[:, :20]
+    levels[np.arange(20) * 29 + 7, np.arange(20)] ^= 1
+    matrix = (levels - zero.repeat(block, 0).astype("f8")) * widen(scale).repeat(block, 0)
+
+    graph = plait.Graph()
+    stored = (
+        plait.unpack_4bit(plait.pack_4bit(graph.constant(levels))) if bits == 4 else graph.constant(levels)
+    )
+    options = {"axis": 0, "block_size": block, "zero_point": graph.constant(zero) if has_zero else None}
+    product = graph.input("x", precision, [1, depth]) @ plait.dequantize(
+        stored, graph.constant(scale), **options
+    )
+    executable = compile_for(GPU, [product])
+
+    rows = [
+        rng.standard_normal(depth) * 2.0 ** rng.integers(-span, 1, depth) for span in (0, 10, 30, 0, 0, 0)
+    ]
+    rows[3][5], rows[4][300], rows[5][40] = 6e4 if precision == "float16" else 1e30, np.inf, np.nan
+    for row in [*rows, np.zeros(depth)]:
+        x = row.astype(precision)[None]
+        result = widen(executable.run({"x": x})[0].to("cpu").numpy())
+        with np.errstate(invalid="ignore"):
+            expected, terms = widen(x) @ matrix, abs(widen(x)) @ abs(matrix)
+        is_finite = np.isfinite(expected)
+        assert_same(result[~is_finite], expected[~is_finite])
+        # Half a step of the result's type, and the roundings of a sum in `f32`.
+        rounding = (
+            np.maximum(abs(expected) * 2**-11, 2**-25) if precision == "float16" else abs(expected) * 2**-8
+        )
+        assert (abs(result[is_finite] - expected[is_finite]) <= (rounding + terms * 2**-20)[is_finite]).all()
 
 
 def weights(graph, depth, columns, bits, seed):
@@ -138,6 +190,8 @@ def test_projections_are_rotated_in_their_launch(rows, size, bits, interleaved):
         (2, 22, 2, 40, 300, 300, "float16"),
         (70, 2, 2, 128, 520, 519, "bfloat16"),
         (1, 8, 1, 64, 20_000, 9000, "float16"),
+        (3, 20, 10, 24, 700, 333, "bfloat16"),
+        (5, 55, 5, 128, 512, 3, "float16"),
     ],
 )
 def test_heads_that_share_a_cache(batch, heads, key_heads, size, room, length, dtype):

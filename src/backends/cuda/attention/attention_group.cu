@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention.cu"
+#include "barrier.cu"
 #include "tensor_cores.cu"
 
 /// The keys or the values of a run in shared memory. The padding keeps rows out of each other's banks.
@@ -74,39 +75,102 @@ struct KeyRun {
   }
 };
 
-/// `own` is a row of parts for each warp and query.
-template <class Plan, class Mask>
-void join_group(const Attention<Plan, Mask>& work, const f32* own) {
-  constexpr int width = Results<Plan>::part_width, warps = Plan::threads / warp_size;
-  const int count = least<Index>(Plan::group, work.queries - work.first_query) * Plan::value_width;
+/// What the warps of a cluster send a block. The blocks take turns at finishing 8 columns of every query.
+template <class Plan>
+struct Inbox {
+  using Run = KeyRun<Plan>;
+  static constexpr int senders = Run::warps * Plan::cluster, eights = Plan::value_width / 8,
+                       share = (eights + Plan::cluster - 1) / Plan::cluster;
+
+  /// By query and sender: pairs of sums, and then the largest score with the total weight.
+  float2 pairs[Plan::group][senders][4 * share + 1];
+  u64 arrivals;
+
+  static Inbox& own() {
+    return *reinterpret_cast<Inbox*>(Run::memory() +
+                                     Plan::stages * Run::warps * (Run::Keys::bytes + Run::Values::bytes));
+  }
+  static int rank() { return blockIdx.x % Plan::cluster; }
+  static int own_eights() { return (eights - rank() + Plan::cluster - 1) / Plan::cluster; }
+  Barrier barrier() const { return {shared_address(&arrivals)}; }
+
+  void open() const {
+    if (threadIdx.x == 0) {
+      barrier().prepare(1);
+      barrier().announce(Plan::group * senders * (4 * own_eights() + 1) * sizeof(float2));
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  }
+
+  void send(int block, int place, f32 first, f32 second) const {
+    const float2* const row =
+        pairs[threadIdx.x % warp_size / 4][rank() * Run::warps + threadIdx.x / warp_size];
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1,%2}, [%3];" ::"r"(
+            in_block(shared_address(row + place), block)),
+        "f"(first), "f"(second), "r"(in_block(barrier().address, block))
+        : "memory");
+  }
+
+  template <class Mask, int count>
+  void join(const Attention<Plan, Mask>& work, const f32 (&sums)[count][2], f32 largest, f32 total) const {
+    const int line = threadIdx.x % warp_size / 4, piece = threadIdx.x % 4;
+    if (line < Plan::group) {
+      UNROLL for (int i = 0; i < eights; ++i)
+          send(i % Plan::cluster, i / Plan::cluster * 4 + piece, sums[i][0], sums[i][1]);
+      UNROLL for (int first = 0; first < Plan::cluster; first += 4) {
+        if (first + piece < Plan::cluster) send(first + piece, 4 * share, largest, total);
+      }
+    }
+    barrier().await(0);
+    for (int item = threadIdx.x / warp_size; item < Plan::group * own_eights(); item += Run::warps) {
+      const int query = item % Plan::group, eight = item / Plan::group;
+      if (work.first_query + query < work.queries) finish(work, query, eight);
+    }
+  }
+
+  /// A warp's lines share the senders.
+  template <class Mask>
+  void finish(const Attention<Plan, Mask>& work, int query, int eight) const {
+    const int line = threadIdx.x % warp_size / 4, piece = threadIdx.x % 4;
+    f32 largest = -infinity(), sums[3] = {};
+    UNROLL for (int first = 0; first < senders; first += 8) largest =
+        fmax(largest, pairs[query][(first + line) % senders][4 * share].x);
+    largest = fold_threads<4, 8, warp_size>(largest, fold::maximum{});
+    UNROLL for (int first = 0; first < senders; first += 8) {
+      if (senders < 8 && line >= senders) break;
+      const float2 facts = pairs[query][first + line][4 * share],
+                   pair = pairs[query][first + line][4 * eight + piece];
+      const f32 weight = weight_of(facts.x, largest), terms[] = {pair.x, pair.y, facts.y};
+      UNROLL for (int i = 0; i < 3; ++i) sums[i] = fma(weight, terms[i], sums[i]);
+    }
+    UNROLL for (f32& sum : sums) sum = fold_threads<4, 8, warp_size>(sum, fold::add{});
+    if (line == 0)
+      work.results.put(work.first_query + query, 8 * (eight * Plan::cluster + rank()) + 2 * piece,
+                       Pack<f32, 2>{sums[0], sums[1]}, largest, sums[2]);
+  }
+};
+
+/// For a block that has no cluster. The warps' sums take the ring's place.
+template <class Plan, class Mask, int count>
+void join_warps(const Attention<Plan, Mask>& work, const f32 (&sums)[count][2], f32 largest, f32 total) {
+  constexpr int width = Results<Plan>::part_width;
+  const int line = threadIdx.x % warp_size / 4, piece = threadIdx.x % 4;
+  auto* const rows = reinterpret_cast<f32(*)[Plan::group][width]>(KeyRun<Plan>::memory());
   __syncthreads();
-  if constexpr (Plan::cluster == 1) {
-    for (int i = threadIdx.x; i < count; i += Plan::threads) {
-      const int query = i / Plan::value_width;
-      work.results.template join<!Plan::is_split>(work.first_query + query, i % Plan::value_width,
-                                                  own + query * width, Plan::group * width, warps);
-    }
-  } else {
-    // Each block finishes some of the queries.
-    constexpr int share = (Plan::group + Plan::cluster - 1) / Plan::cluster;
-    __shared__ f32 received[share][Plan::cluster][width];
-    const int rank = blockIdx.x % Plan::cluster;
-    asm volatile("barrier.cluster.wait;" ::: "memory");  // Until every block has started.
-    for (int i = threadIdx.x; i < count; i += Plan::threads) {
-      const int query = i / Plan::value_width, column = i % Plan::value_width;
-      const auto all = Results<Plan>::mix(column, own + query * width, Plan::group * width, warps);
-      f32* const row = in_block(&received[query % share][rank][0], query / share);
-      row[column] = all.sum;
-      if (column == 0) row[Plan::value_width] = all.largest, row[Plan::value_width + 1] = all.total;
-    }
-    meet_cluster();
-    for (int i = threadIdx.x; i < least(share * Plan::value_width, count - rank * share * Plan::value_width);
-         i += Plan::threads) {
-      const int query = i / Plan::value_width;
-      work.results.template join<!Plan::is_split>(work.first_query + rank * share + query,
-                                                  i % Plan::value_width, received[query][0], width,
-                                                  Plan::cluster);
-    }
+  if (line < Plan::group) {
+    f32* const own = rows[threadIdx.x / warp_size][line];
+    UNROLL for (int i = 0; i < Plan::value_width / 4; ++i) own[i / 2 * 8 + 2 * piece + i % 2] =
+        sums[i / 2][i % 2];
+    if (piece == 0) own[Plan::value_width] = largest, own[Plan::value_width + 1] = total;
+  }
+  __syncthreads();
+  const int results = least<Index>(Plan::group, work.queries - work.first_query) * Plan::value_width;
+  for (int i = threadIdx.x; i < results; i += Plan::threads) {
+    const int query = i / Plan::value_width;
+    work.results.template join<!Plan::is_split>(work.first_query + query, i % Plan::value_width,
+                                                rows[0][query], Plan::group * width, KeyRun<Plan>::warps);
   }
 }
 
@@ -170,25 +234,20 @@ void attend_by_group(const Attention<Plan, Mask>& work) {
   }
   await_copies<0>();
 
-  __syncthreads();
-  auto* const rows = reinterpret_cast<f32(*)[Plan::group][Results<Plan>::part_width]>(Run::memory());
   total = fold_threads<1, 4, warp_size>(total, fold::add{});
-  if (line < Plan::group) {
-    f32* const own = rows[threadIdx.x / warp_size][line];
-    UNROLL for (int i = 0; i < Plan::value_width / 4; ++i) own[i / 2 * 8 + 2 * piece + i % 2] =
-        sums[i / 2][i % 2];
-    if (piece == 0) own[Plan::value_width] = largest, own[Plan::value_width + 1] = total;
+  if constexpr (Plan::cluster > 1) {
+    Inbox<Plan>::own().join(work, sums, largest, total);
+  } else {
+    join_warps(work, sums, largest, total);
   }
-  join_group(work, rows[0][0]);
 }
 
 /// What a block does before its wait for earlier kernels, that wait, and the first copies.
 template <class Plan, class T>
 void start_group(const Matrix<const T>& k, const Matrix<const T>& v, Index first_key, Index room) {
   using Run = KeyRun<Plan>;
-  let_next_kernel_start();
-  if constexpr (Plan::cluster > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   Run::approach(k, v, first_key + Run::own_start(), room);
+  if constexpr (Plan::cluster > 1) Inbox<Plan>::own().open();
   await_earlier_kernels();
   Run(0).fetch(k, v, first_key + Run::own_start(), room);
 }

@@ -211,10 +211,23 @@ class AttentionWriter {
         join({result(0, q, v, out), kept.buffer < 0 ? "{}" : planes(out.output(kept), out), own_part}));
   }
 
-  /// Tells a block, which is `number`, its batch, its first query and its part of the keys.
+  /// Gives block `number` its `batch` and its `first` row. Under a causal mask the lower numbers have the
+  /// most work, so a tile of every batch goes before the next tile of any, in sections whose keys fit the
+  /// cache.
+  void locate_tile(std::string_view number, int64_t tiles, int64_t rows, KernelWriter& out) const {
+    constexpr int64_t cached_bytes = 24 << 20;
+    const int64_t all = batches() * parts(), head_bytes = keys() * (key_width() + value_width()) * 2;
+    int64_t section = is_grouped_ ? 1 : std::clamp<int64_t>(cached_bytes / head_bytes, 1, all);
+    while (all % section != 0) --section;
+    const std::string width = out.divisor(section);
+    out.line("Index batch = {};\nconst Index in_section = {}.split(batch);", number, width);
+    out.line("const Index first = {}.split(batch) * {};", out.divisor(tiles), rows);
+    out.line("batch = batch * Index({}.length) + in_section;", width);
+  }
+
+  /// The same for queries, with the block's part of the keys.
   void locate_block(std::string_view number, KernelWriter& out) const {
-    out.line("Index batch = {};", number);
-    out.line("const Index first = {}.split(batch) * {};", out.divisor(query_tiles()), block_queries());
+    locate_tile(number, query_tiles(), block_queries(), out);
     out.line("const Index part = {}.split(batch);", out.divisor(parts()));
     out.line("const Index part_keys = {}, room = {};", out.index(part_keys_), out.index(keys()));
     out.line("const Matrix<const Plan::T> k = {}, v = {};", input(k, out), input(v, out));
@@ -235,7 +248,11 @@ class AttentionWriter {
 
   KernelLaunch attention_by_group() const {
     const int64_t run_bytes = 32 * (round_up(key_width(), 16) + round_up(value_width(), 16) + 16);
-    const int64_t warps = std::min<int64_t>(std::bit_floor<std::uint64_t>((40 << 10) / run_bytes), 8);
+    // For each warp. See `Inbox`.
+    const int64_t sent_bytes =
+        cluster_ == 1 ? 0 : block_queries() * cluster_ * (4 * ceil_div(value_width() / 8, cluster_) + 1) * 8;
+    const int64_t warps =
+        std::min<int64_t>(std::bit_floor<std::uint64_t>((96 << 10) / (2 * run_bytes + sent_bytes)), 8);
     // A block that has all of a head's keys needs more of them on their way.
     const int64_t stages =
         cluster_ == 1 && hardware_.block_shared_bytes > most_shared_bytes && keys() > 8 * key_run ? 3 : 2;
@@ -251,8 +268,10 @@ class AttentionWriter {
     out.keep_resident(2);
     KernelLaunch launch =
         out.finish(batches() * parts() * query_tiles() * cluster_, warps * warp_size, cluster_);
-    launch.source.shared_bytes = static_cast<unsigned>(
-        warps * std::max(stages * run_bytes, block_queries() * (value_width() + 2) * bytes_in(f32)));
+    launch.source.shared_bytes =
+        static_cast<unsigned>(warps * std::max(stages * run_bytes + sent_bytes,
+                                               block_queries() * (value_width() + 2) * bytes_in(f32)) +
+                              8);
     launch.source.leaves_room = true;
     return launch;
   }
@@ -308,8 +327,7 @@ class AttentionWriter {
     KernelWriter out =
         start(owns_keys ? "attention_to_keys" : "attention_to_queries", "attention_gradient.cu",
               tiling.settings() + format("static constexpr bool owns_keys = {};\n", owns_keys));
-    out.line("Index batch = {};", owns_keys ? "blockIdx.x" : "gridDim.x - 1 - blockIdx.x");
-    out.line("const Index first = {}.split(batch) * {};", out.divisor(tiles), tiling.own_rows);
+    locate_tile(owns_keys ? "blockIdx.x" : "gridDim.x - 1 - blockIdx.x", tiles, tiling.own_rows, out);
     define_mask(out);
     out.line("const AttentionGradient<Plan, decltype(mask)> work = {{{}}};",
              join({input(q, out), input(k, out), input(v, out), input(gradient, out), "mask", "bounds",

@@ -160,8 +160,14 @@ inline i64 checked_index(i64 index, Status* status, i64 check, i64 lowest, i64 l
   return 0;
 }
 
+/// A barrier for the block's first `threads`.
+template <int threads>
+void meet_threads() {
+  asm volatile("bar.sync 0, %0;" ::"n"(threads) : "memory");
+}
+
 /// Folds the values of `count` threads that are `stride` apart, and gives each of them the result. Every one
-/// of the block's `threads` must call it.
+/// of the block's first `threads` must call it.
 template <int stride, int count, int threads, class T, class Fold>
 T fold_threads(T value, Fold fold) {
   constexpr int span = stride * count;
@@ -172,11 +178,11 @@ T fold_threads(T value, Fold fold) {
   if constexpr (span > step) {
     __shared__ T partial[threads];
     partial[threadIdx.x] = value;
-    __syncthreads();
+    meet_threads<threads>();
     const T* own = partial + threadIdx.x / span * span + threadIdx.x % stride;
     value = own[0];
     UNROLL for (int other = step; other < span; other += step) value = fold(value, own[other]);
-    __syncthreads();
+    meet_threads<threads>();
   }
   return value;
 }

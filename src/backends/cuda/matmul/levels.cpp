@@ -19,8 +19,9 @@ const OpDef& expanding_operation() {
 std::string settings_of(const LevelFormat& levels) {
   return format(
       "using T = {};\nusing Parameter = {};\nstatic constexpr int bits = {}, groups = {};\n"
-      "static constexpr bool has_zeros = {};\n",
-      levels.dtype, levels.parameter, levels.bits, levels.groups, levels.has_zeros);
+      "static constexpr bool has_zeros = {}, is_centred = {};\n",
+      levels.dtype, levels.parameter, levels.bits, levels.groups, levels.has_zeros,
+      levels.common_zero == 128);
 }
 
 std::optional<Tensors> with_tensor_core_levels(const Call& call) {

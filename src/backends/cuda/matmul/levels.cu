@@ -1,7 +1,7 @@
 // Quantised weights as `gpu/levels.hpp` lays them out, which become numbers only in registers.
 //
 // `Format` gives the 16-bit type `T`, the `bits` of a level, the `groups` of a span that each have a scale,
-// the type `Parameter` of those, and whether it `has_zeros` too.
+// the type `Parameter` of those, whether it `has_zeros` too, and whether it instead `is_centred` on 128.
 #pragma once
 
 #include "prelude.cu"
@@ -28,7 +28,7 @@ struct Levels {
     if constexpr (is_same<T, bf16> && Format::bits == 8) {
       // Only seven bits fit. The eighth, inverted, doubles what is taken off.
       const Pair<T> centred = lifted<0xea>(shifted, 0x007f007f).subtract(lifted<0xae>(shifted, 0x00800080));
-      return centred.subtract(both(zero - lift)).bits;
+      return Format::is_centred ? centred.bits : centred.subtract(both(zero - lift)).bits;
     } else {
       const Pair<T> level = lifted<0xea>(shifted, Format::bits == 4 ? 0x000f000f : 0x00ff00ff);
       if constexpr (is_same<T, bf16> && Format::has_zeros)

@@ -23,6 +23,9 @@ void start_copy(u32 destination, const void* source, bool is_inside) {
 /// The same for data that is read once, which then leaves the second-level cache before anything else does.
 template <int bytes = 16>
 void start_stream(u32 destination, const void* source, bool is_inside = true) {
+  // Up to CUDA 13.3, ptxas writes an illegal instruction if it can take a uniform term out of this address.
+  // It cannot know that the other operand is 0.
+  destination ^= threadIdx.y;
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   if constexpr (bytes == 16) {
@@ -43,6 +46,8 @@ template <int pending>
 void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
 }
+
+inline void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 /// The same place in the shared memory of another block of the cluster.
 inline u32 in_block(u32 own_address, int block) {

@@ -16,6 +16,24 @@ inline void count_common_bits(int (&sums)[4], const u32 (&a)[4], uint2 b) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y));
 }
 
+/// The depth is 32 bytes, which in `b` are signed.
+template <bool is_signed>
+int4 multiply_bytes(const u32 (&a)[4], uint2 b, int4 sums = {}) {
+#define MULTIPLY(type)                                         \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." type            \
+      ".s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "        \
+      "{%0,%1,%2,%3};"                                         \
+      : "+r"(sums.x), "+r"(sums.y), "+r"(sums.z), "+r"(sums.w) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y))
+  if constexpr (is_signed) {
+    MULTIPLY("s8");
+  } else {
+    MULTIPLY("u8");
+  }
+#undef MULTIPLY
+  return sums;
+}
+
 /// The depth is 16 elements.
 template <class Half>
 void multiply_halves(f32 (&sums)[4], const u32 (&a)[4], uint2 b) {
