@@ -217,7 +217,8 @@ class AttentionWriter {
   void locate_tile(std::string_view number, int64_t tiles, int64_t rows, KernelWriter& out) const {
     constexpr int64_t cached_bytes = 24 << 20;
     const int64_t all = batches() * parts(), head_bytes = keys() * (key_width() + value_width()) * 2;
-    int64_t section = is_grouped_ ? 1 : std::clamp<int64_t>(cached_bytes / head_bytes, 1, all);
+    const bool is_uneven = step_.attributes.flag("is_causal") || step_.inputs[key_ends].buffer >= 0;
+    int64_t section = is_uneven && !is_grouped_ ? std::clamp<int64_t>(cached_bytes / head_bytes, 1, all) : 1;
     while (all % section != 0) --section;
     const std::string width = out.divisor(section);
     out.line("Index batch = {};\nconst Index in_section = {}.split(batch);", number, width);
