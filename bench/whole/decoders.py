@@ -1,6 +1,6 @@
 """Decoders of Llama's shape in `bf16`, with random weights. Plait's is written with plain builders."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -71,6 +71,8 @@ class Decoder:
             "norm": (torch.rand(self.width) + 0.5).bfloat16(),
             "turns": (angles.cos().bfloat16(), angles.sin().bfloat16()),
             "ids": torch.randint(self.vocabulary, (self.sequences, self.length)),
+            # Deep random layers magnify rounding unevenly, so one token says little about a side's error.
+            "other_ids": torch.randint(self.vocabulary, (15, self.sequences, self.length)),
         }
 
 
@@ -128,17 +130,23 @@ def in_plait(model: Decoder, data: dict[str, Any], device: str, is_quantized: bo
             x = x + (plait.swish(gate) * up) @ matrix(layer["down"]).transpose()
         return plait.rms_norm(x[:, -1], scale=constant(data["norm"])) @ table.transpose(), []
 
-    return plait_side(build, {"ids": data["ids"], "start": torch.tensor(model.start)}, device)
+    feeds = {"ids": data["ids"], "start": torch.tensor(model.start)}
+    return plait_side(build, feeds, device, [{"ids": ids} for ids in data["other_ids"]])
 
 
 def in_torch(model: Decoder, data: dict[str, Any]) -> Side:
-    return torch_side(torch_call(model, data, torch.bfloat16, partial(torch.compile, dynamic=False)))
+    call = torch_call(model, data, torch.bfloat16, partial(torch.compile, dynamic=False))
+    return replace(torch_side(call), result=every_result(call, data))
 
 
 def in_f32(model: Decoder, data: dict[str, Any]) -> Side:
     """What the sides would give if they rounded only their weights."""
     call = torch_call(model, data, torch.float32, lambda function: function)
-    return Side(call, call().cpu().numpy(), 0)
+    return Side(call, every_result(call, data), 0)
+
+
+def every_result(call: Any, data: dict[str, Any]) -> Any:
+    return torch.cat([call(ids).float() for ids in (data["ids"], *data["other_ids"])]).cpu().numpy()
 
 
 def torch_call(model: Decoder, data: dict[str, Any], dtype: Any, prepare: Any) -> Any:
@@ -183,8 +191,8 @@ def torch_call(model: Decoder, data: dict[str, Any], dtype: Any, prepare: Any) -
     compiled_block, compiled_logits = prepare(block), prepare(logits)
     nothing = torch.zeros_like(table[data["ids"]])
 
-    def call() -> Any:
-        x, change = table[data["ids"]], nothing
+    def call(ids: Any = data["ids"]) -> Any:
+        x, change = table[ids], nothing
         for layer in layers:
             x, change = compiled_block(x, change, layer)
         return compiled_logits(x, change)

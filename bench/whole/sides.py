@@ -1,11 +1,12 @@
 """The two sides of a row: each is built, run once, and can then be timed."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 import plait
@@ -15,7 +16,7 @@ import plait
 class Side:
     # Returns when the GPU has finished.
     run: Callable[[], object]
-    # Of the first run, on the host.
+    # On the host.
     result: Any
     first_seconds: float
     peak_bytes: int = 0
@@ -26,9 +27,13 @@ def on_host(tensor: Any) -> plait.Array:
 
 
 def plait_side(
-    build: Callable[[], tuple[Any, list[Any]]], feeds: dict[str, Any], device: str, **options: Any
+    build: Callable[[], tuple[Any, list[Any]]],
+    feeds: dict[str, Any],
+    device: str,
+    changes: Sequence[dict[str, Any]] = (),
+    **options: Any,
 ) -> Side:
-    """`build` gives an output and the updates."""
+    """`build` gives an output and the updates. Runs with `changes` to the feeds add to the result."""
     start = time.perf_counter()
     output, updates = build()
     executable = plait.compile([output], updates=updates, device=device, **options)
@@ -36,6 +41,9 @@ def plait_side(
     binding.run()
     result = binding.outputs[0].to("cpu").to("float32").numpy()
     seconds = time.perf_counter() - start
+    for change in changes:
+        other = executable.run({name: on_host(values) for name, values in (feeds | change).items()})[0]
+        result = np.concatenate([result, other.to("cpu").to("float32").numpy()])
     plait.Device(device).trim_memory()
     return Side(binding.run, result, seconds, plait.Device(device).memory_used)
 
