@@ -31,7 +31,7 @@ KernelLaunch product_launch(const ContractionStep& step, const StepContext& cont
   if (runs_by(step, Method::depthwise)) return depthwise_launch(step, Convolution::of(*step.form), context);
   if (runs_by(step, Method::grouped)) return grouped_launch(step, context);
   if (is_thin_product(step))
-    return (is_row_product(step) ? row_product_launch : thin_product_launch)(step, context);
+    return (is_row_product(step, context) ? row_product_launch : thin_product_launch)(step, context);
   if (is_large_product(step, context)) return large_product_launch(step, context);
   return is_tensor_product(step) ? tensor_product_launch(step, context) : contraction_launch(step, context);
 }

@@ -116,6 +116,27 @@ def test_windows_on_an_image_of_a_new_size_compile_nothing(tmp_path):
     assert entries(40) == entries(48, 104, 200)
 
 
+WEIGH_COLUMNS = """
+import sys, plait
+graph = plait.Graph()
+shares = graph.input("shares", "float16", [1, "n", 8])
+values = graph.input("values", "float16", [4096, "n", 8])
+executable = plait.compile([shares.flatten(1) @ values.flatten(1).transpose()], device=sys.argv[1])
+for n in map(int, sys.argv[2:]):
+    executable.specialize({"shares": [1, n, 8], "values": [4096, n, 8]})
+"""
+
+
+def test_one_row_of_a_new_length_compiles_nothing(tmp_path):
+    require(COMPILE_ONLY)
+
+    def entries(*lengths):
+        run_python("-c", WEIGH_COLUMNS, COMPILE_ONLY, *map(str, lengths), PLAIT_CACHE_DIR=str(tmp_path))
+        return sorted(tmp_path.glob("cuda/*"))
+
+    assert entries(512) == entries(520, 560, 640)
+
+
 def test_hand_kernels_compile_without_clusters():
     device = "cuda:sm_80"
     require(device)

@@ -114,7 +114,13 @@ void write_finishers(const ContractionStep& step, StepContext context, KernelWri
 
 }  // namespace
 
-bool is_row_product(const ContractionStep& step) { return step.rows() == 1 && step.depth() <= longest_row; }
+bool is_row_product(const ContractionStep& step, const StepContext& context) {
+  if (step.rows() != 1 || step.depth() > longest_row) return false;
+  if (!context.is_open || !step.prologue.empty()) return true;
+  // The kernel is compiled for its depth, which only weights are sure to keep.
+  using enum Buffer::Role;
+  return contains(std::array{variable, constant, prepared}, context.buffers[step.b.buffer].role);
+}
 
 KernelLaunch row_product_launch(const ContractionStep& step, const StepContext& context) {
   const RowTiling tiling = choose_row_tiling(step, context.hardware);

@@ -15,7 +15,7 @@ bool is_always_thin(const OpenContraction& step);
 KernelLaunch thin_product_launch(const ContractionStep& step, const StepContext& context);
 
 /// Whether a thin product has one row, which fits in shared memory.
-bool is_row_product(const ContractionStep& step);
+bool is_row_product(const ContractionStep& step, const StepContext& context);
 KernelLaunch row_product_launch(const ContractionStep& step, const StepContext& context);
 
 }  // namespace plait::detail::cuda
