@@ -120,7 +120,8 @@ Values AttentionBatch::mask(Value query, Value first_key, int64_t lanes) const {
                            is_packed({.strides = window.strides, .offset = window.offset}, lanes);
   Values all;
   while (std::ssize(all) < lanes)
-    all = joined(all, entries(attend::mask, query, first_key + std::ssize(all), has_vectors ? lanes : 1));
+    all = joined(all,
+                 entries(attend::mask, query, first_key + int64_t{std::ssize(all)}, has_vectors ? lanes : 1));
   return all;
 }
 

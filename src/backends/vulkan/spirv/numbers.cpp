@@ -211,7 +211,8 @@ void store_elements(Value address, const Values& values, DType dtype) {
   }
   const Values words = packed(values, dtype);
   for (int64_t at = 0; at < std::ssize(words); at += 4)
-    address.module->store_words(address + 4 * at, part(words, at, std::min(at + 4, std::ssize(words))));
+    address.module->store_words(address + 4 * at,
+                                part(words, at, std::min<int64_t>(at + 4, std::ssize(words))));
 }
 
 Value rounded(Value value, DType dtype) {
