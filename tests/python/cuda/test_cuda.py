@@ -105,17 +105,6 @@ for side in map(int, sys.argv[2:]):
     executable.specialize({"x": [2, 8, side + 3, side]})
 """
 
-
-def test_windows_on_an_image_of_a_new_size_compile_nothing(tmp_path):
-    require(COMPILE_ONLY)
-
-    def entries(*sides):
-        run_python("-c", POOL_IMAGES, COMPILE_ONLY, *map(str, sides), PLAIT_CACHE_DIR=str(tmp_path))
-        return sorted(tmp_path.glob("cuda/*"))
-
-    assert entries(40) == entries(48, 104, 200)
-
-
 WEIGH_COLUMNS = """
 import sys, plait
 graph = plait.Graph()
@@ -127,14 +116,19 @@ for n in map(int, sys.argv[2:]):
 """
 
 
-def test_one_row_of_a_new_length_compiles_nothing(tmp_path):
+@pytest.mark.parametrize(
+    ("program", "first", "later"),
+    [(POOL_IMAGES, 40, [48, 104, 200]), (WEIGH_COLUMNS, 512, [520, 560, 640])],
+    ids=["windows on an image", "one row"],
+)
+def test_a_new_size_compiles_nothing(program, first, later, tmp_path):
     require(COMPILE_ONLY)
 
-    def entries(*lengths):
-        run_python("-c", WEIGH_COLUMNS, COMPILE_ONLY, *map(str, lengths), PLAIT_CACHE_DIR=str(tmp_path))
+    def entries(*sizes):
+        run_python("-c", program, COMPILE_ONLY, *map(str, sizes), PLAIT_CACHE_DIR=str(tmp_path))
         return sorted(tmp_path.glob("cuda/*"))
 
-    assert entries(512) == entries(520, 560, 640)
+    assert entries(first) == entries(*later)
 
 
 def test_hand_kernels_compile_without_clusters():
